@@ -1,0 +1,142 @@
+#include "cuda_device.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "driver.h"
+#include "launch.h"
+
+namespace jaxplay {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Kernels stay loaded for good: a captured CUDA graph may refer to one at any later time.
+CUkernel LoadKernel(const Launch& launch, CUdevice device) {
+  struct Loaded {
+    CUkernel kernel;
+    std::map<CUdevice, int64_t> shared_bytes;  // The limit is an attribute per device.
+  };
+  static std::mutex mutex;
+  static std::map<std::array<int64_t, 2>, Loaded> kernels;
+
+  std::lock_guard lock(mutex);
+  auto found = kernels.find(launch.kernel.digest);
+  if (found == kernels.end()) {
+    const std::string image(launch.kernel.image), symbol(launch.kernel.symbol);  // Aligned copies.
+    CUlibrary library;
+    CUkernel kernel;
+    JAXPLAY_DRIVER(cuLibraryLoadData, &library, image.data(), nullptr, nullptr, 0, nullptr, nullptr,
+                   0);
+    JAXPLAY_DRIVER(cuLibraryGetKernel, &kernel, library, symbol.c_str());
+    found = kernels.emplace(launch.kernel.digest, Loaded{kernel, {}}).first;
+  }
+  Loaded& loaded = found->second;
+  if (int64_t& limit = loaded.shared_bytes[device]; limit < launch.shared_bytes) {
+    JAXPLAY_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                   launch.shared_bytes, loaded.kernel, device);
+    limit = launch.shared_bytes;
+  }
+  return loaded.kernel;
+}
+
+template <class T>
+std::array<T, 5> PerAxis(Words words) {
+  std::array<T, 5> values{};
+  std::ranges::copy(words, values.begin());
+  return values;
+}
+
+// Copies move bits, so only the width of the type matters.
+CUtensorMapDataType ElementType(int64_t bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  if (bytes == 4) return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  throw std::runtime_error("a tensor map has elements of " + std::to_string(bytes) + " bytes");
+}
+
+CUtensorMapSwizzle Swizzle(int64_t bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  if (bytes == 64) return CU_TENSOR_MAP_SWIZZLE_64B;
+  if (bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  throw std::runtime_error("a tensor map has a swizzle of " + std::to_string(bytes) + " bytes");
+}
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(CUstream stream, int ordinal) : stream_(stream), ordinal_(ordinal) {}
+
+  int64_t Architecture() override {
+    int major, minor;
+    JAXPLAY_DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                   Handle());
+    JAXPLAY_DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                   Handle());
+    return 10 * major + minor;
+  }
+
+  void Clear(Buffer buffer) override {
+    JAXPLAY_DRIVER(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(buffer.data()), 0, buffer.size(),
+                   stream_);
+  }
+
+  void Encode(const TensorMap& map, std::byte* base, std::byte* encoded) override {
+    auto* result = reinterpret_cast<CUtensorMap*>(encoded);
+    const auto type = ElementType(map.element_bytes);
+    const auto swizzle = Swizzle(map.swizzle_bytes);
+    const auto sizes = PerAxis<cuuint64_t>(map.sizes), strides = PerAxis<cuuint64_t>(map.strides);
+    const auto box = PerAxis<cuuint32_t>(map.box), steps = PerAxis<cuuint32_t>(map.steps);
+    if (map.im2col) {
+      const auto lower = PerAxis<int>(map.lower_corner), upper = PerAxis<int>(map.upper_corner);
+      JAXPLAY_DRIVER(cuTensorMapEncodeIm2col, result, type, map.sizes.size(), base, sizes.data(),
+                     strides.data(), lower.data(), upper.data(), box[0], box[1], steps.data(),
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    } else {
+      JAXPLAY_DRIVER(cuTensorMapEncodeTiled, result, type, map.sizes.size(), base, sizes.data(),
+                     strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    }
+  }
+
+  void Start(const Launch& launch, std::byte* arguments) override {
+    const auto function = reinterpret_cast<CUfunction>(LoadKernel(launch, Handle()));
+    void* parameters[] = {arguments};
+    JAXPLAY_DRIVER(cuLaunchKernel, function, launch.blocks, 1, 1, launch.threads, 1, 1,
+                   launch.shared_bytes, stream_, parameters, nullptr);
+  }
+
+ private:
+  CUdevice Handle() {
+    CUdevice device;
+    JAXPLAY_DRIVER(cuDeviceGet, &device, ordinal_);
+    return device;
+  }
+
+  CUstream stream_;
+  int ordinal_;
+};
+
+ffi::Error RunOnCuda(CUstream stream, int32_t ordinal, ffi::RemainingArgs operands,
+                     ffi::RemainingRets results, ffi::Dictionary attributes) {
+  CudaDevice device(stream, ordinal);
+  return RunCall(device, CallBuffers(operands, results), attributes);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, RunOnCuda,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::PlatformStream<CUstream>>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+
+XLA_FFI_Handler* CudaLaunchHandler() { return kHandler; }
+
+}  // namespace jaxplay

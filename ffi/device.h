@@ -1,0 +1,24 @@
+// What running a plan needs from a GPU. Tests put an emulator behind it.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "plan.h"
+
+namespace jaxplay {
+
+using Buffer = std::span<std::byte>;
+
+// Work is queued, never waited for. Every method throws std::runtime_error on failure.
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual int64_t Architecture() = 0;
+  virtual void Clear(Buffer buffer) = 0;
+  // Writes kTensorMapBytes to `encoded`.
+  virtual void Encode(const TensorMap& map, std::byte* base, std::byte* encoded) = 0;
+  virtual void Start(const Launch& launch, std::byte* arguments) = 0;
+};
+
+}  // namespace jaxplay

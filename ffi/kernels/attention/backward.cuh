@@ -1,0 +1,250 @@
+// Attention backward for Hopper, after FlashAttention-3.
+//
+// A block keeps a tile of keys and values and walks the queries that see it, in every head of the
+// group. Scores are computed transposed (keys x queries), so that the weights P and the score
+// gradients dS feed dV += P dO and dK += dS Q from registers. dQ = dS K sums over all the block's
+// keys, so dS also goes through shared memory, and the result is added to a float32 buffer.
+#pragma once
+
+#include "attention/backward_loader.cuh"
+#include "attention/logits.cuh"
+#include "common/multiply.cuh"
+#include "common/roles.cuh"
+
+template <class Config>
+struct AttentionBackward {
+  using Element = typename Config::Element;
+  using Arguments = BackwardArguments;
+  using Storage = BackwardStorage<Config>;
+  using Layout = typename Storage::Layout;
+  using Block = Roles<2, 24>;
+  static constexpr int kThreads = Block::kThreads;
+  static constexpr int kQueries = Config::queries, kKeys = Config::keys;
+  static constexpr bool kWide = Storage::kWide;
+
+  // A warpgroup's share of the queries in a score tile, and of the features of dK and dV.
+  static constexpr int kOwnQueries = kWide ? kQueries / 2 : kQueries;
+  static constexpr int kOwnHead = kWide ? Storage::kHeadTile / 2 : Config::head_size;
+  static constexpr int kOwnValue = kWide ? Storage::kValueTile / 2 : Config::value_size;
+
+  struct Computer {
+    const Arguments& arguments;
+    Storage& shared;
+    const int warp;
+    const int warpgroup = warp / 4;
+    const int first_key = kWide ? 0 : 64 * warpgroup;
+    const int warp_key = first_key + 16 * (warp % 4);
+    const int first_query = kWide ? kOwnQueries * warpgroup : 0;
+    Slot<1> key_slot;
+    Slot<Config::stages> query_slot;
+    Slot<Storage::kScoreStages> score_slot;
+    Turns<2> turns{warpgroup};
+    float scale;
+    int scratch_tile;  // Of the newest step.
+    PackedFragment<kOwnQueries> weights, score_gradients;
+    Fragment<kOwnHead> key_gradient;
+    Fragment<kOwnValue> value_gradient;
+    typename Layout::Piece query_gradient;
+
+    DEVICE void run() {
+      while (true) {
+        shared.key_ring.wait(key_slot);
+        const Work work = shared.work.load();
+        if (uniform(work.row) == Work::kNone) break;
+        scale = uniform(work.scale);
+        key_gradient.clear();
+        value_gradient.clear();
+        if constexpr (kWide) {
+          while (!wide_step()) continue;
+        } else {
+          bool last = narrow_step<false>();
+          while (!last) last = narrow_step<true>();
+          multiply_query_gradient(score_slot.previous(), warpgroup);
+          finish_products<0>(query_gradient);
+          shared.score_ring.release(score_slot.previous());
+        }
+        store_tile();
+      }
+      wait_warp_stores<0>();
+      turns.finish();
+    }
+
+    // Each kind of step returns whether it was the last of its key tile.
+
+    // dQ needs both warpgroups' dS. It lags by a step, so that they need not wait for each other.
+    template <bool HAS_PREVIOUS>
+    DEVICE bool narrow_step() {
+      const int stage = query_slot.stage(), previous_tile = scratch_tile;
+      const bool last = differentiate_scores();
+      shared.score_ring.acquire(score_slot);
+      shared.scores[score_slot.stage()].write_transposed(score_gradients, 0, warp_key);
+      shared.score_ring.publish(score_slot);
+
+      if (Config::turns == 2) turns.take();
+      if constexpr (HAS_PREVIOUS) multiply_query_gradient(score_slot.previous(), warpgroup);
+      begin_products(weights, score_gradients, key_gradient, value_gradient);
+      multiply<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
+      multiply<Element>(key_gradient, score_gradients, shared.queries[stage].columns(), true);
+      commit_products();
+      if (Config::turns == 2) turns.pass();
+      if constexpr (HAS_PREVIOUS) {
+        finish_products<1>(query_gradient);
+        shared.score_ring.release(score_slot.previous());
+        add_query_gradient(previous_tile, warpgroup);
+      }
+      end_step();
+      return last;
+    }
+
+    DEVICE bool wide_step() {
+      const int stage = query_slot.stage();
+      const bool last = differentiate_scores();
+      auto &all_score_gradients = shared.scores[0], &all_weights = shared.scores[1];
+      shared.score_ring.acquire(score_slot);
+      all_score_gradients.write_transposed(score_gradients, first_query, warp_key);
+      all_weights.write_transposed(weights, first_query, warp_key);
+      shared.score_ring.publish(score_slot);
+
+      // With three pieces, the second warpgroup's last one is padding and is thrown away.
+      constexpr int kOwnPieces = ceil_div(Layout::kPieces, 2);
+      UNROLL for (int i = 0; i < kOwnPieces; ++i) {
+        const int piece = warpgroup + 2 * i;
+        multiply_query_gradient(score_slot, piece);
+        begin_products(key_gradient, value_gradient);
+        if (i == 0) {
+          multiply<Element, kQueries>(value_gradient, all_weights.columns(),
+                   shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
+        }
+        if (i == kOwnPieces - 1) {
+          multiply<Element, kQueries>(key_gradient, all_score_gradients.columns(),
+                   shared.queries[stage].columns(warpgroup * kOwnHead / kPanel), true);
+        }
+        commit_products();
+        finish_products<1>(query_gradient);
+        if (piece < Layout::kPieces) add_query_gradient(scratch_tile, piece);
+      }
+      end_step();
+      shared.score_ring.release(score_slot.previous());
+      return last;
+    }
+
+    // P = exp(S - log_sum_exp) and dS = P (dP - delta), from S = K Q and dP = V dO.
+    DEVICE bool differentiate_scores() {
+      const int stage = query_slot.stage();
+      Fragment<kOwnQueries> scores, gradients;
+      shared.query_ring.wait(query_slot);
+      if (Config::turns == 1 || Config::turns == 2) turns.take();
+      begin_products();
+      multiply<Element, Config::head_size>(scores, shared.keys.rows(first_key),
+                                           shared.queries[stage].rows(first_query), false);
+      commit_products();
+      multiply<Element, Config::value_size>(gradients, shared.values.rows(first_key),
+                                            shared.output_gradients[stage].rows(first_query), false);
+      commit_products();
+      if (Config::turns == 1 || Config::turns == 2) turns.pass();
+
+      const Step step = shared.steps[stage].load();
+      const int flags = uniform(step.flags);
+      scratch_tile = shared.scratch_tiles[stage].load();
+      const auto& statistics = shared.statistics[stage];
+
+      finish_products<1>(scores);
+      const float factor = to_logits(scores, scale);
+      if (flags & Step::kCrossesMask) {
+        shared.band.load().apply(scores, shared.work.load().row + warp_key, step.column + first_query,
+                                 -kInfinity);
+      }
+      for_each_with_column(statistics.log_sum_exp, [&](int i, float log_sum_exp) {
+        scores[i] = fast_exp2(multiply_add(scores[i], factor, -log_sum_exp));
+      });
+
+      scores.pin();
+      if (Config::overlap) shared.query_ring.wait(query_slot);
+      finish_products<0>(gradients);
+      for_each_with_column(statistics.delta,
+                           [&](int i, float delta) { gradients[i] = scores[i] * (gradients[i] - delta); });
+      weights = scores.template packed<Element>();
+      score_gradients = gradients.template packed<Element>();
+      return flags & Step::kLast;
+    }
+
+    // Calls visit(i, the number of its query) for each value i of a score fragment.
+    template <class Visit>
+    DEVICE void for_each_with_column(const float* per_query, Visit visit) {
+      using Scores = Fragment<kOwnQueries>;
+      const u32 first = shared_address(per_query) + 4 * (first_query + Scores::first_column());
+      UNROLL for (int i = 0; i < Scores::kSize; i += 4) {
+        const auto pair = load_shared<Vector<float, 2>>(first + 4 * Scores::column_step(i));
+        UNROLL for (int j = 0; j < 4; ++j) visit(i + j, pair.at[j % 2]);
+      }
+    }
+
+    DEVICE void multiply_query_gradient(Slot<Storage::kScoreStages> slot, int piece) {
+      shared.score_ring.wait(slot);
+      begin_products();
+      multiply<Element, kKeys>(query_gradient, shared.keys.columns(Layout::panel(piece)),
+                               shared.scores[slot.stage()].rows(Layout::first_query(piece)), false);
+      commit_products();
+    }
+
+    DEVICE void add_query_gradient(int tile, int piece) {
+      const i64 first = Layout::warp_offset(tile, piece, warp % 4);
+      const u32 outbox = shared_address(shared.outboxes + warp);
+      constexpr bool kDirect = kWide || Config::direct;  // Wide heads leave no room for an outbox of this size.
+      if (!kDirect) wait_warp_stores<0>();
+      UNROLL for (int i = 0; i < query_gradient.kSize; i += 4) {
+        const Vector<float, 4> four = {query_gradient[i], query_gradient[i + 1],
+                                       query_gradient[i + 2], query_gradient[i + 3]};
+        if (kDirect) {
+          arguments.query_gradient.add(first + Layout::thread_offset(i), four);
+        } else {
+          store_shared(outbox + 4 * Layout::thread_offset(i), four);
+        }
+      }
+      if (!kDirect) {
+        store_from_warp([&] { bulk_add(arguments.query_gradient, first, outbox, 4 * Layout::kWarpFloats); });
+      }
+    }
+
+    DEVICE void end_step() {
+      finish_products<0>(key_gradient, value_gradient);
+      shared.query_ring.release(query_slot);
+      query_slot.advance();
+      score_slot.advance();
+    }
+
+    DEVICE void store_tile() {
+      const Work work = shared.work.load();
+      shared.key_ring.release(key_slot);
+      key_slot.advance();
+      if constexpr (!kWide) add_query_gradient(scratch_tile, warpgroup);
+
+      key_gradient.scale(scale);
+      wait_warp_stores<0>();
+      int next_panel = 0;
+      auto send = [&](const auto& gradient, const TensorMap& map) {
+        const int first = kWide ? warpgroup * 2 * gradient.kSize : 0;
+        shared.outboxes[warp].panels.template send<Element>(gradient, next_panel, [&](u32 from, int column) {
+          tma_store(map, from, first + column, work.head, work.row + warp_key, work.batch);
+        });
+      };
+      send(value_gradient, arguments.value_gradient);
+      send(key_gradient, arguments.key_gradient);
+    }
+  };
+
+  static DEVICE void run(const Arguments& arguments) {
+    Storage& shared = shared_storage<Storage>();
+    if (thread_index() == 0) {
+      shared.key_ring.initialise(1, Block::kComputeWarps);
+      shared.query_ring.initialise(1, Block::kComputeWarps);
+      shared.score_ring.initialise(Block::kComputeWarps, Block::kComputeWarps);
+    }
+    sync_block();
+    Block::run(
+        [&] {
+          if (elect()) BackwardLoader<Config>{arguments, shared}.run();
+        },
+        [&](int warp) { Computer{arguments, shared, warp}.run(); });
+  }
+};

@@ -1,0 +1,46 @@
+// Matrices spread over registers. Each warp holds 16 rows, so a warpgroup holds 64.
+#pragma once
+
+#include "common/warp.cuh"
+
+// 16-bit values in pairs, in the order of a Fragment. That is also the order wgmma wants for A.
+template <int COLUMNS>
+struct PackedFragment {
+  u32 pairs[COLUMNS / 4];
+
+  DEVICE void pin() { UNROLL for (int i = 0; i < COLUMNS / 4; ++i) ::pin(pairs[i]); }
+};
+
+// A thread holds two rows, eight apart, and in them two neighbouring columns of every eight.
+template <int COLUMNS>
+struct Fragment {
+  static constexpr int kSize = COLUMNS / 2;
+  float values[kSize];
+
+  // Value i lies in row `row(half(i))` of the warp's 16, at `first_column() + column_step(i)`.
+  static constexpr int half(int i) { return i / 2 % 2; }
+  static constexpr int column_step(int i) { return i / 4 * 8 + i % 2; }
+  static DEVICE int row(int half) { return lane_index() / 4 + 8 * half; }
+  static DEVICE int first_column() { return lane_index() % 4 * 2; }
+
+  DEVICE float& operator[](int i) { return values[i]; }
+  DEVICE float operator[](int i) const { return values[i]; }
+
+  DEVICE void pin() { UNROLL for (int i = 0; i < kSize; ++i) ::pin(values[i]); }
+  DEVICE void clear() { UNROLL for (int i = 0; i < kSize; ++i) values[i] = 0; }
+  DEVICE void scale(float factor) { UNROLL for (int i = 0; i < kSize; ++i) values[i] *= factor; }
+
+  DEVICE void scale_rows(const float (&factors)[2]) {
+    UNROLL for (int i = 0; i < kSize; ++i) values[i] *= factors[half(i)];
+  }
+
+  // Rounds the WIDTH columns from `column` on.
+  template <class Element, int WIDTH = COLUMNS>
+  DEVICE PackedFragment<WIDTH> packed(int column = 0) const {
+    PackedFragment<WIDTH> result;
+    UNROLL for (int i = 0; i < WIDTH / 4; ++i) {
+      result.pairs[i] = pack<Element>(values[column / 2 + 2 * i], values[column / 2 + 2 * i + 1]);
+    }
+    return result;
+  }
+};

@@ -1,0 +1,42 @@
+// Matrix products of a warpgroup. They run asynchronously, in groups: issue some, commit, and
+// finish before touching the result or the operands.
+#pragma once
+
+#include "common/tile.cuh"
+
+// d = a b, or d += a b, with both operands in shared memory.
+template <class Element, int DEPTH, int N, bool TA, int PA, bool TB, int PB>
+DEVICE void multiply(Fragment<N>& d, Operand<TA, PA> a, Operand<TB, PB> b, bool add) {
+  constexpr int kFirst = N <= 256 ? N : 192;  // One instruction covers 256 columns at most.
+  UNROLL for (int k = 0; k < DEPTH; k += 16) {
+    wgmma<Element, kFirst, TA, TB>(d.values, a.descriptor(k), b.descriptor(k), add || k > 0);
+    if constexpr (N > kFirst) {
+      wgmma<Element, N - kFirst, TA, TB>(d.values + kFirst / 2, a.descriptor(k),
+                                         b.descriptor(k, kFirst), add || k > 0);
+    }
+  }
+}
+
+// The same with `a` in registers.
+template <class Element, int DEPTH, int N, bool TB, int PB>
+DEVICE void multiply(Fragment<N>& d, const PackedFragment<DEPTH>& a, Operand<TB, PB> b, bool add) {
+  UNROLL for (int k = 0; k < DEPTH; k += 16) {
+    wgmma<Element, N, TB>(d.values, a.pairs + k / 4, b.descriptor(k), add || k > 0);
+  }
+}
+
+// Opens a group. Name the fragments that it reads and that ordinary code has written.
+template <class... Fragments>
+DEVICE void begin_products(Fragments&... inputs) {
+  (inputs.pin(), ...);
+  wgmma_fence();
+}
+
+DEVICE void commit_products() { wgmma_commit(); }
+
+// Waits for all but the newest PENDING groups. Name the fragments that become readable.
+template <int PENDING, class... Fragments>
+DEVICE void finish_products(Fragments&... results) {
+  wgmma_wait<PENDING>();
+  (results.pin(), ...);
+}

@@ -1,0 +1,46 @@
+// Warp specialisation: the block's first warpgroup loads, and the others compute.
+#pragma once
+
+#include "common/warp.cuh"
+
+template <int WARPGROUPS, int LOADER_REGISTERS>
+struct Roles {
+  static constexpr int kThreads = (WARPGROUPS + 1) * kWarpgroup;
+  static constexpr int kComputeWarps = 4 * WARPGROUPS;
+
+  // `load` runs in one warp. `compute` is given its warp's number among the computing ones.
+  template <class Load, class Compute>
+  static DEVICE void run(Load load, Compute compute) {
+    constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+    constexpr int kSpare = kAtLaunch * (WARPGROUPS + 1) - LOADER_REGISTERS;
+    const int warp = warp_index();
+    if (warp < 4) {
+      shrink_registers<LOADER_REGISTERS>();
+      if (warp == 0) load();
+    } else {
+      grow_registers<kSpare / WARPGROUPS / 8 * 8>();
+      compute(warp - 4);
+    }
+  }
+};
+
+// Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's products.
+template <int WARPGROUPS>
+struct Turns {
+  int warpgroup;
+
+  DEVICE explicit Turns(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == WARPGROUPS - 1) pass();
+  }
+
+  DEVICE void take() { sync_named(1 + warpgroup, 2 * kWarpgroup); }
+
+  DEVICE void pass() {
+    arrive_named(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 2 * kWarpgroup);
+  }
+
+  // Takes up the turn that nobody used.
+  DEVICE void finish() {
+    if (warpgroup == 0) take();
+  }
+};

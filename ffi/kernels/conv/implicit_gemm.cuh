@@ -1,0 +1,163 @@
+// Convolution as a matrix product for Hopper: (pixels) x (taps, channels) x (output channels).
+//
+// TMA gathers the windows of a tile of pixels, one tap and 64 channels at a time, so the left matrix
+// never exists. The input gradient is the same product with the filter transposed. With a stride it
+// is launched once per phase, on that phase's taps and pixels.
+#pragma once
+
+#include "common/outbox.cuh"
+#include "common/roles.cuh"
+#include "conv/mainloop.cuh"
+#include "conv/windows.cuh"
+
+template <class Config>
+struct ImplicitGemm {
+  using Element = typename Config::Element;
+  static constexpr int kRank = Config::rank, kStages = Config::stages, kBlocks = Config::blocks;
+  static constexpr int kPixels = 2 * kBlocks * 64, kChannels = Config::channels;
+  static constexpr bool kTransposed = Config::transposed;
+  using Block = Roles<2, 40>;
+  static constexpr int kThreads = Block::kThreads;
+
+  struct Arguments {
+    TensorMap input;   // im2col.
+    TensorMap filter;  // Axes: outputs, inputs, taps, as the forward sees them.
+    TensorMap output_tiles;
+    Global<u8> output;
+    Windows<kRank> windows;
+    Placement<kRank> filter_taps, output_pixels;
+    Divisor channel_tiles, group_tiles;
+    int tiles, pixels, taps;
+    int group_inputs;  // Channels summed over.
+    int outputs;       // Channels of the result.
+  };
+
+  using InputTile = Tile<kPixels, kPanel>;
+  using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
+
+  struct Storage {
+    InputTile inputs[kStages];
+    FilterTile filters[kStages];
+    Outbox<Config::outbox_panels> outboxes[Block::kComputeWarps];
+    Ring<kStages> ring;
+  };
+
+  static DEVICE void load(const Arguments& arguments, Storage& shared) {
+    const auto& windows = arguments.windows;
+    Slot<kStages> slot;
+    for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
+      int pixel_tile = tile;
+      int group = arguments.channel_tiles.take_remainder(pixel_tile);
+      const int output = group * kChannels;
+      const int output_in_group = arguments.group_tiles.take_remainder(group) * kChannels;
+      const auto corner = windows.corner(pixel_tile * kPixels);
+
+      NO_UNROLL for (int index = 0; index < arguments.taps; ++index) {
+        const auto tap = windows.tap(index);
+        const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
+        NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kPanel) {
+          const int input = group * arguments.group_inputs + channel;
+          shared.ring.acquire(slot);
+          const u32 barrier = shared.ring.expect(slot, InputTile::kBytes + FilterTile::kBytes);
+          tma_load_im2col(shared.inputs[slot.stage()].panel(0), arguments.input, barrier, input,
+                          corner.at, corner.image, tap.offset);
+          // Either way round, the filter tile is a run of 64 x 64 squares.
+          UNROLL for (int i = 0; i < kChannels; i += kPanel) {
+            tma_load(shared.filters[slot.stage()].panel(0, i), arguments.filter, barrier,
+                     kTransposed ? input : output + i, kTransposed ? output_in_group + i : channel,
+                     filter_tap, 0);
+          }
+          slot.advance();
+        }
+      }
+    }
+  }
+
+  static DEVICE void compute(const Arguments& arguments, Storage& shared, int warp) {
+    const int first_row = warp / 4 * kBlocks * 64;
+    const int steps = arguments.taps * ceil_div(arguments.group_inputs, kPanel);
+    auto inputs = [&](int stage, int i) { return shared.inputs[stage].rows(first_row + 64 * i); };
+    auto filter = [&](int stage) {
+      if constexpr (kTransposed) {
+        return shared.filters[stage].rows();
+      } else {
+        return shared.filters[stage].columns();
+      }
+    };
+
+    TileProduct<Element, kBlocks, kChannels, kStages> product;
+    int next_panel = 0;
+    for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
+      product.template compute<kPanel>(shared.ring, steps, inputs, filter);
+
+      int pixel_tile = tile;
+      const int channel = arguments.channel_tiles.take_remainder(pixel_tile) * kChannels;
+      UNROLL for (int i = 0; i < kBlocks; ++i) {
+        const int pixel = pixel_tile * kPixels + first_row + 64 * i + warp % 4 * 16;
+        if constexpr (Config::float32_output) {
+          store_float32(arguments, product.sums[i], pixel, channel);
+        } else if constexpr (Config::scattered) {
+          scatter(arguments, shared.outboxes[warp].panels[0], product.sums[i], pixel, channel);
+        } else {
+          shared.outboxes[warp].template send<Element>(
+              product.sums[i], next_panel, [&](u32 from, int column) {
+                tma_store(arguments.output_tiles, from, channel + column, pixel, 0, 0);
+              });
+        }
+      }
+    }
+    wait_warp_stores<0>();
+  }
+
+  static DEVICE i64 output_row(const Arguments& arguments, int pixel) {
+    return i64(arguments.output_pixels.of(pixel, arguments.windows, &Axis::positions)) * arguments.outputs;
+  }
+
+  static DEVICE void store_float32(const Arguments& arguments, const Fragment<kChannels>& sums,
+                                   int first_pixel, int channel) {
+    const Global<float> output{reinterpret_cast<float*>(arguments.output.data)};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int pixel = first_pixel + sums.row(half);
+      if (pixel >= arguments.pixels) continue;
+      store_row(sums, half, output, output_row(arguments, pixel) + channel, arguments.outputs - channel);
+    }
+  }
+
+  // A phase's pixels lie apart, which rules out a TMA store. The detour through shared memory
+  // still gives each lane 16 contiguous bytes and each row a whole line.
+  static DEVICE void scatter(const Arguments& arguments, Tile<16, kPanel>& panel,
+                             const Fragment<kChannels>& sums, int first_pixel, int channel) {
+    const int first_row = lane_index() / 8, part = lane_index() % 8 * 8;
+    i64 rows[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int pixel = first_pixel + first_row + 4 * i;
+      rows[i] = pixel < arguments.pixels ? output_row(arguments, pixel) + channel + part : -1;
+    }
+    UNROLL for (int column = 0; column < kChannels; column += kPanel) {
+      sync_warp();
+      panel.write(sums.template packed<Element, kPanel>(column), 0, 0);
+      sync_warp();
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const auto eight = load_shared<Vector<u32, 4>>(panel.chunk(first_row + 4 * i, part));
+        if (rows[i] >= 0 && channel + column + part < arguments.outputs) {
+          arguments.output.store((rows[i] + column) * 2, eight);
+        }
+      }
+    }
+  }
+
+  static DEVICE void run(const Arguments& arguments) {
+    Storage& shared = shared_storage<Storage>();
+    if (thread_index() == 0) {
+      prefetch_tensor_map(arguments.input);
+      prefetch_tensor_map(arguments.filter);
+      shared.ring.initialise(1, Block::kComputeWarps);
+    }
+    sync_block();
+    Block::run(
+        [&] {
+          if (elect()) load(arguments, shared);
+        },
+        [&](int warp) { compute(arguments, shared, warp); });
+  }
+};

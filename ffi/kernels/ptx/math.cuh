@@ -1,0 +1,49 @@
+// Arithmetic and conversions.
+#pragma once
+
+#include "ptx/thread.cuh"
+
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+
+DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+template <class Element>
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (is_same<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+template <class Element>
+DEVICE Vector<float, 2> unpack(u32 pair) {
+  if constexpr (is_same<Element, BFloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    Vector<float, 2> values;
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(values.at[0]), "=f"(values.at[1])
+        : "r"(pair));
+    return values;
+  }
+}

@@ -1,0 +1,69 @@
+// Ordinary access to global and shared memory. Kernels use nothing else, which lets the emulator
+// check every access.
+#pragma once
+
+#include "ptx/thread.cuh"
+
+// An array in global memory. Indices count elements of T, also when a vector is moved.
+template <class T>
+struct Global {
+  T* data;
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class Value = T>
+  DEVICE Value load(i64 index) const {
+    __builtin_assume(__isGlobal(data));
+    return *reinterpret_cast<const Value*>(data + index);
+  }
+
+  template <class Value>
+  DEVICE void store(i64 index, Value value) const {
+    __builtin_assume(__isGlobal(data));
+    *reinterpret_cast<Value*>(data + index) = value;
+  }
+
+  DEVICE T fetch_add(i64 index, T value) const { return atomicAdd(data + index, value); }
+
+  DEVICE void add(i64 index, Vector<float, 4> value) const {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(data + index),
+                 "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3])
+                 : "memory");
+  }
+};
+
+// The block's shared memory, laid out as a Storage. The struct only provides addresses.
+template <class Storage>
+DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class T>
+DEVICE T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+DEVICE void store_shared(u32 address, const T& value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+// Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSE>
+DEVICE void store_matrices(u32 address, const u32* pairs) {
+  if constexpr (TRANSPOSE) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  }
+}
+
+// Lets TMA and wgmma see this thread's earlier stores to shared memory.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,157 @@
+"""The public attention functions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxplay._attention import select
+from jaxplay._attention.arguments import Checked, check, check_heads_first
+from jaxplay._attention.operands import to_operands
+from jaxplay._attention.primitive import attention
+from jaxplay._attention.settings import current_policy
+from jaxplay._attention.spec import Policy, Spec
+from jaxplay._runtime.checks import as_flag, to_device
+from jaxplay._runtime.partition import shard_like
+from jaxplay._runtime.select import warn_of_missing_tools
+
+Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+) -> Any:
+    """Attention, with the arguments of `jax.nn.dot_product_attention` and more.
+
+    The order is: scale, soft cap, bias, masks, softmax, dropout. A query that sees no key gives
+    zeros and zero gradients.
+
+    >>> q = k = v = jnp.ones((2, 1024, 8, 64), jnp.bfloat16)
+    >>> dot_product_attention(q, k, v, is_causal=True).shape
+    (2, 1024, 8, 64)
+
+    Args:
+        query: `(..., T, N, H)`.
+        key: `(..., S, K, H)`, where `K` divides `N`.
+        value: `(..., S, K, V)`.
+        bias: Added to the logits. Broadcasts to `(..., N, T, S)`. `-inf` masks.
+        mask: True where a query attends a key. Broadcasts to `(..., N, T, S)`.
+        scale: Multiplies the scores; by default `H ** -0.5`. May be traced and differentiated.
+        is_causal: Query `i` sees the keys up to `i + query_offset`.
+        query_seq_lengths: `(...,)`. Later queries give zeros.
+        key_value_seq_lengths: `(...,)`. Later keys and values are ignored, whatever they hold.
+        local_window_size: How far a query sees to the `(left, right)`, inclusive. One integer
+            serves both sides, and None leaves a side unbounded. May be traced.
+        implementation: The back end to force. None takes the first that is enabled and able.
+        return_residual: Also return the logits' log-sum-exp, `(..., T, N)`, in at least float32.
+        query_offset: The first query's position among the keys: an integer, or `(...,)`.
+        segment_ids: `(..., T)`, or a pair for queries and keys. Equal ids attend each other.
+        logits_soft_cap: Replaces each logit `x` by `cap * tanh(x / cap)`.
+        sinks: `(N,)`. One more logit per head, which has no value.
+        dropout_rate: The share of attention weights to drop.
+        dropout_key: The random key for dropout.
+        precision: For float32. By default `jax_default_matmul_precision`.
+
+    Returns:
+        `(..., T, N, V)` in the type of `query`; with `return_residual`, a pair.
+    """
+    spec, checked = check(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+    )
+    policy = current_policy(implementation, precision)
+    residual = as_flag("return_residual", return_residual)
+    return _attention(to_device(checked), spec, policy, residual)
+
+
+def scaled_dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: ArrayLike | None = None,
+    enable_gqa: bool = False,
+    dropout_key: ArrayLike | None = None,
+) -> jax.Array:
+    """Attention with PyTorch's arguments and layout. The kernels read that layout in place.
+
+    >>> q = k = v = jnp.ones((2, 8, 1024, 64), jnp.bfloat16)
+    >>> scaled_dot_product_attention(q, k, v, is_causal=True).shape
+    (2, 8, 1024, 64)
+
+    Args:
+        query: `(..., N, T, H)`.
+        key: `(..., K, S, H)`.
+        value: `(..., K, S, V)`.
+        attn_mask: A boolean mask (true = attend) or a bias. Broadcasts to `(..., N, T, S)`.
+        dropout_p: The share of attention weights to drop.
+        is_causal: Query `i` sees the keys up to `i`.
+        scale: Multiplies the scores; by default `H ** -0.5`.
+        enable_gqa: Allow `K` to be any divisor of `N`.
+        dropout_key: The random key for dropout.
+
+    Returns:
+        `(..., N, T, V)`.
+    """
+    spec, checked = check_heads_first(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, dropout_key
+    )
+    return _attention(to_device(checked), spec, current_policy(), False)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _attention(checked: Checked, spec: Spec, policy: Policy, return_residual: bool) -> Any:
+    x = to_operands(spec, checked)
+    choice = select.choose(policy, spec, x)
+    choice.require("attention")
+    if choice.reasons:
+        warn_of_missing_tools(policy.device)
+
+    output, log_sum_exp = attention(x, spec, policy)
+    sharding = jax.typeof(x.query).sharding
+    rows = tuple(sharding.spec)[: x.query.ndim - 1]
+    output = shard_like(output, sharding.update(spec=PartitionSpec(*rows, None)))
+    if spec.heads_first:
+        return output[:, 0] if checked.query.ndim == 2 else jnp.swapaxes(output, -2, -3)
+    if return_residual:
+        return output, shard_like(log_sum_exp, sharding.update(spec=PartitionSpec(*rows)))
+    return output

@@ -1,0 +1,298 @@
+"""Checks the arguments of attention."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplay._attention.spec import Spec
+from jaxplay._runtime.checks import (
+    Shaped,
+    as_flag,
+    as_number,
+    as_shaped,
+    is_integer,
+    require_kind,
+)
+
+# Positions are clamped to this, so that the sum of two fits in 32 bits.
+FAR = 2**30 - 1
+
+
+class Checked(NamedTuple):
+    """The caller's arrays, each checked but not yet converted."""
+
+    query: Shaped
+    key: Shaped
+    value: Shaped
+    bias: Shaped = None
+    mask: Shaped = None
+    scale: Shaped = None
+    sinks: Shaped = None
+    query_lengths: Shaped = None
+    key_lengths: Shaped = None
+    left: Shaped = None
+    right: Shaped = None
+    offset: Shaped = None
+    segments: tuple[Shaped, Shaped] | None = None
+    dropout_key: Shaped = None
+
+
+class _Sizes(NamedTuple):
+    batch: tuple[int, ...]
+    heads: int
+    queries: int
+    keys: int
+
+
+def check(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: Any = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    query_offset: Any = None,
+    segment_ids: Any = None,
+    logits_soft_cap: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
+) -> tuple[Spec, Checked]:
+    """Checks the arguments of `dot_product_attention`, from shapes and types alone."""
+    query, key, value = _check_inputs(query, key, value, heads_first=False)
+    sizes = _Sizes(query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
+    causal = as_flag("is_causal", is_causal)
+    left, right = _check_window(local_window_size)
+    if causal and query_offset is None:
+        _warn_of_alignment(sizes, "Pass query_offset=0 to keep that, or S - T to align the ends.")
+    constant_scale, scale = _check_scale(scale, query.shape[-1])
+    rate = _check_rate("dropout_rate", dropout_rate)
+
+    checked = Checked(
+        query,
+        key,
+        value,
+        bias=_check_scores("bias", bias, jnp.floating, "a floating-point array", sizes),
+        mask=_check_scores("mask", mask, np.bool_, "boolean (true = attend)", sizes),
+        scale=scale,
+        sinks=_check_sinks(sinks, sizes),
+        query_lengths=_check_per_row("query_seq_lengths", query_seq_lengths, sizes),
+        key_lengths=_check_per_row("key_value_seq_lengths", key_value_seq_lengths, sizes),
+        left=left,
+        right=right,
+        offset=_check_per_row("query_offset", query_offset, sizes),
+        segments=_check_segments(segment_ids, sizes),
+        dropout_key=_check_key(dropout_key) if rate else None,
+    )
+    has_lengths = checked.query_lengths is not None or checked.key_lengths is not None
+    cap = _check_cap(logits_soft_cap)
+    return Spec(constant_scale, causal, has_lengths, cap, rate, heads_first=False), checked
+
+
+def check_heads_first(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+    dropout_key: Any,
+) -> tuple[Spec, Checked]:
+    """Checks the arguments of `scaled_dot_product_attention`."""
+    query, key, value = _check_inputs(query, key, value, heads_first=True)
+    batch = jnp.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
+    heads, key_heads = (x.shape[-3] if len(x.shape) > 2 else 1 for x in (query, key))
+    if not as_flag("enable_gqa", enable_gqa) and key_heads not in (1, heads):
+        raise ValueError(
+            f"key must have query's {heads} heads unless enable_gqa=True; got {key_heads}"
+        )
+    sizes = _Sizes(batch, heads, query.shape[-2], key.shape[-2])
+    causal = as_flag("is_causal", is_causal)
+    if causal:
+        _warn_of_alignment(sizes, "dot_product_attention's query_offset sets the alignment.")
+    constant_scale, scale = _check_scale(scale, query.shape[-1])
+    rate = _check_rate("dropout_p", dropout_p)
+
+    bias = mask = None
+    if attn_mask is not None and as_shaped("attn_mask", attn_mask).dtype == bool:
+        mask = _check_scores("attn_mask", attn_mask, np.bool_, "boolean", sizes)
+    else:
+        bias = _check_scores("attn_mask", attn_mask, jnp.floating, "boolean or floating", sizes)
+    dropout_key = _check_key(dropout_key) if rate else None
+    checked = Checked(query, key, value, bias, mask, scale, dropout_key=dropout_key)
+    return Spec(constant_scale, causal, False, None, rate, heads_first=True), checked
+
+
+def _check_inputs(query: Any, key: Any, value: Any, heads_first: bool) -> list[Shaped]:
+    names = ("query", "key", "value")
+    arrays = [as_shaped(name, x) for name, x in zip(names, (query, key, value))]
+    layout = "(..., heads, length, size)" if heads_first else "(..., length, heads, size)"
+    for name, x in zip(names, arrays):
+        require_kind(name, x, jnp.floating, "a floating-point array")
+        if x.dtype != arrays[0].dtype:
+            raise TypeError(f"{name} must have query's type, {arrays[0].dtype}; got {x.dtype}")
+        if len(x.shape) < (2 if heads_first else 3):
+            raise ValueError(f"{name} must have shape {layout}; got {x.shape}")
+        if len(x.shape) != len(arrays[0].shape):
+            raise ValueError(f"{name} must have query's {len(arrays[0].shape)} axes; got {x.shape}")
+
+    q, k, v = (x.shape for x in arrays)
+    for name, shape, other in (("key", k, q), ("value", v, q), ("value", v, k)):
+        pairs = zip(shape[:-3], other[:-3])
+        if not all(a == b or (heads_first and 1 in (a, b)) for a, b in pairs):
+            raise ValueError(f"{name} must have the batch axes {other[:-3]}; got shape {shape}")
+    if k[-1] != q[-1]:
+        raise ValueError(f"key must have query's head size, {q[-1]}; got shape {k}")
+    if v[-3:-1] != k[-3:-1]:
+        raise ValueError(f"value must have key's length and heads, {k[-3:-1]}; got shape {v}")
+    if len(q) > 2:
+        heads, key_heads = (shape[-3 if heads_first else -2] for shape in (q, k))
+        if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
+            raise ValueError(
+                f"key's number of heads must divide query's {heads}; got {key_heads}. "
+                f"The layout is {layout}."
+            )
+    return arrays
+
+
+def _warn_of_alignment(sizes: _Sizes, advice: str) -> None:
+    if sizes.queries != sizes.keys:
+        warnings.warn(
+            f"is_causal with unequal lengths aligns the first query with the first key. {advice}",
+            stacklevel=4,
+        )
+
+
+def _require_broadcast(name: str, array: Shaped, target: tuple[int, ...], axes: str) -> None:
+    pairs = zip(reversed(array.shape), reversed(target))
+    if len(array.shape) > len(target) or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(f"{name} must broadcast to {axes} = {target}; got shape {array.shape}")
+
+
+def _check_scores(name: str, array: Any, kind: type, description: str, sizes: _Sizes) -> Shaped:
+    if array is None:
+        return None
+    array = as_shaped(name, array)
+    require_kind(name, array, kind, description)
+    target = (*sizes.batch, sizes.heads, sizes.queries, sizes.keys)
+    _require_broadcast(name, array, target, "(..., heads, queries, keys)")
+    if len(array.shape) == 3 and array.shape[0] != 1 and array.shape[:1] == sizes.batch[-1:]:
+        warnings.warn(
+            f"The first axis of a 3-D {name} means heads, not batch. Add an axis to say which.",
+            stacklevel=4,
+        )
+    return array
+
+
+def _check_scale(scale: Any, head_size: Any) -> tuple[float, Shaped]:
+    """Returns a constant, and an array that overrides it."""
+    if scale is None and jax.export.is_symbolic_dim(head_size):
+        scale = jax.lax.rsqrt(jnp.asarray(head_size).astype(np.float32))
+    if scale is None:
+        return 1 / math.sqrt(max(head_size, 1)), None
+    if not isinstance(scale, jax.Array | jax.ShapeDtypeStruct):
+        return as_number("scale", scale), None
+    if scale.shape != () or jax.dtypes.issubdtype(scale.dtype, np.complexfloating):
+        raise ValueError(f"scale must be a real scalar; got {scale.dtype}{list(scale.shape)}")
+    return 1.0, scale
+
+
+def _check_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    cap = as_number("logits_soft_cap", cap)
+    if not 0 < cap < math.inf:
+        raise ValueError(f"logits_soft_cap must be positive and finite, or None; got {cap}")
+    return cap
+
+
+def _check_rate(name: str, rate: Any) -> float:
+    rate = as_number(name, rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {rate}")
+    return rate
+
+
+def _check_key(key: Any) -> Shaped:
+    if hasattr(key, "dtype"):
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if (typed and key.shape == ()) or (key.dtype == np.uint32 and len(key.shape) == 1):
+            return key
+        key = f"{key.dtype}{list(key.shape)}"
+    raise ValueError(f"dropout needs one key from jax.random.key as dropout_key; got {key}")
+
+
+def _check_sinks(sinks: Any, sizes: _Sizes) -> Shaped:
+    if sinks is None:
+        return None
+    sinks = as_shaped("sinks", sinks)
+    require_kind("sinks", sinks, jnp.floating, "a floating-point array")
+    if sinks.shape != (sizes.heads,):
+        raise ValueError(f"sinks must have shape (heads,) = ({sizes.heads},); got {sinks.shape}")
+    return sinks
+
+
+def _check_positions(name: str, value: Any) -> Shaped:
+    """Host integers are clamped before JAX can wrap them to 32 bits."""
+    if is_integer(value):
+        value = max(-FAR, min(int(value), FAR))
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        value = np.clip(value.astype(np.float64), -FAR, FAR).astype(np.int32)
+    array = as_shaped(name, value)
+    require_kind(name, array, np.integer, "an integer or an integer array")
+    return array
+
+
+def _check_per_row(name: str, value: Any, sizes: _Sizes) -> Shaped:
+    if value is None:
+        return None
+    array = _check_positions(name, value)
+    if array.shape != (1,):  # jax.nn takes this shape for input with no batch axis.
+        _require_broadcast(name, array, sizes.batch, "the batch axes")
+    return array
+
+
+def _check_window(window: Any) -> list[Shaped]:
+    sides = window if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size must be an integer or (left, right); got {window!r}")
+    bounds = [None if x is None else _check_positions("local_window_size", x) for x in sides]
+    for bound in bounds:
+        if bound is not None and (bound.shape or (isinstance(bound, np.ndarray) and bound < 0)):
+            raise ValueError(
+                "each side of local_window_size must be a scalar of at least 0, or None for no "
+                f"bound; got {window!r}"
+            )
+    return bounds
+
+
+def _check_segments(ids: Any, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
+    if ids is None:
+        return None
+    is_pair = isinstance(ids, tuple) or (isinstance(ids, list) and hasattr(ids[0], "shape"))
+    pair = tuple(ids) if is_pair else (ids, ids)
+    if len(pair) != 2:
+        raise ValueError(f"segment_ids must be an array or a pair of them; got {len(pair)} items")
+    arrays = [as_shaped("segment_ids", x) for x in pair]
+    for given, array, length in zip(pair, arrays, (sizes.queries, sizes.keys)):
+        require_kind("segment_ids", array, np.integer, "an integer array")
+        if isinstance(given, np.ndarray) and not np.array_equal(given, array):
+            raise ValueError(f"segment_ids must fit in {array.dtype}; got up to {abs(given).max()}")
+        if array.shape[-1:] != (length,):
+            raise ValueError(
+                f"segment_ids must have shape (..., {length}); got {array.shape}. "
+                "With unequal lengths, pass a pair for queries and keys."
+            )
+        _require_broadcast("segment_ids", array, (*sizes.batch, length), "(..., length)")
+    return arrays[0], arrays[1]

@@ -1,0 +1,80 @@
+"""The description of an attention call, and the `can_use_*` functions that take it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxplay._attention import select
+from jaxplay._attention.arguments import Checked, check, check_heads_first
+from jaxplay._attention.operands import to_operands
+from jaxplay._attention.settings import current_policy
+from jaxplay._attention.spec import Spec
+from jaxplay._runtime.select import is_usable
+
+_ANY_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+
+
+class SDPAParams:
+    """Describes a call of `scaled_dot_product_attention`, for the `can_use_*` functions.
+
+    Takes arrays, tracers or `jax.ShapeDtypeStruct`s, and keeps only shapes and types.
+
+    >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.bfloat16)
+    >>> can_use_flash_attention(SDPAParams(q, q, q, is_causal=True), debug=True)
+    """
+
+    def __init__(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout: float = 0.0,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
+    ) -> None:
+        spec, checked = check_heads_first(
+            query, key, value, attn_mask, dropout, is_causal, None, enable_gqa, _ANY_KEY
+        )
+        self._describe(spec, checked, None, False)
+
+    @classmethod
+    def of(
+        cls,
+        *arguments: Any,
+        implementation: str | None = None,
+        return_residual: bool = False,
+        precision: jax.lax.PrecisionLike = None,
+        dropout_key: Any = None,
+        **options: Any,
+    ) -> "SDPAParams":
+        """Describes a call of `dot_product_attention`, from its arguments."""
+        current_policy(implementation, precision)  # Checks the two.
+        key = _ANY_KEY if dropout_key is None else dropout_key
+        params = cls.__new__(cls)
+        params._describe(*check(*arguments, dropout_key=key, **options), precision, return_residual)
+        return params
+
+    def _describe(self, spec: Spec, checked: Checked, precision: Any, residual: bool) -> None:
+        self._spec, self._precision, self._return_residual = spec, precision, residual
+        self._operands = jax.eval_shape(functools.partial(to_operands, spec), checked)
+
+    def __repr__(self) -> str:
+        x = self._operands
+        arrays = (f"{n}={getattr(x, n).dtype}{list(getattr(x, n).shape)}" for n in x.names())
+        return f"SDPAParams({', '.join(arrays)}, is_causal={self._spec.causal})"
+
+
+def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:
+    if not isinstance(params, SDPAParams):
+        raise TypeError(f"params must be an SDPAParams; got {type(params).__name__}")
+    policy = current_policy(precision=params._precision)
+    reasons = select.why_not(backend, policy, params._spec, params._operands)
+    return is_usable(f"{backend} attention", reasons, debug)
+
+
+def can_use_flash_attention(params: SDPAParams, debug: bool = False) -> bool:
+    """Whether `flash` can run this call and its gradient. `debug` logs each reason why not."""
+    return _can_use("flash", params, debug)

@@ -1,0 +1,257 @@
+"""Attention as three primitives.
+
+`forward` gives the output and the log-sum-exp. Its JVP binds `tangent`, which is linear in the
+tangents and lowers to `jnp`. The transpose of `tangent` is the fused `backward`. So `grad` makes
+one call each way, and forward mode and higher orders still work.
+
+The operands come first, listed in the parameter `names`. `tangent` and `backward` then take the
+output and the log-sum-exp, and last the arrays in which they are linear: the tangents of the
+operands named in `active`, or the cotangents of the output and, if it has one, of the log-sum-exp.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jaxplay._attention import flash, reference, select
+from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
+from jaxplay._runtime import partition
+from jaxplay._runtime.partition import Labels, Signature
+from jaxplay._runtime.primitive import define_primitive
+from jaxplay._runtime.select import Choice
+
+Arrays = Sequence[Any]
+Names = tuple[str, ...]
+
+_PER_POSITION, _PER_SCORE = (None, "heads", None), ("heads", None, None)
+_LABELS: dict[str, Labels] = {
+    "query": _PER_POSITION,
+    "key": _PER_POSITION,
+    "value": _PER_POSITION,
+    "bias": _PER_SCORE,
+    "mask": _PER_SCORE,
+    "scale": (),
+    "sinks": ("heads",),
+    "band": (None,),
+    "query_segments": (None,),
+    "key_segments": (None,),
+    "seeds": ("heads", None),
+    "output": _PER_POSITION,
+    "log_sum_exp": (None, "heads"),
+}
+_RESULTS = ("output", "log_sum_exp")
+
+
+def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
+    arrays = partition.vary_together(*(array for array in x if array is not None))
+    return forward_p.bind(*arrays, names=x.names(), spec=spec, policy=policy)
+
+
+# Types
+
+
+def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
+    query, _, value = arrays[:3]
+    types = {
+        **{name: (x.shape, x.dtype) for name, x in zip(operands, arrays)},
+        "output": ((*query.shape[:-1], value.shape[-1]), query.dtype),
+        "log_sum_exp": (query.shape[:-1], residual_type(query.dtype)),
+    }
+    batch = tuple(f"batch{axis}" for axis in range(query.ndim - 3))
+    return Signature(
+        [batch + _LABELS[name] for name in operands[: len(arrays)]],
+        [batch + _LABELS[name] for name in results],
+        [jax.ShapeDtypeStruct(*types[name]) for name in results],
+    )
+
+
+def _forward_signature(*arrays: Any, names: Names, **_: Any) -> Signature:
+    return _signature(arrays, names, _RESULTS)
+
+
+def _tangent_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
+    return _signature(arrays, names + _RESULTS + active, _RESULTS)
+
+
+def _backward_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
+    return _signature(arrays, names + _RESULTS + _RESULTS, active)
+
+
+# The reference. Its derivatives recompute the output, so they hold for any order.
+
+
+def _forward(*arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
+    return reference.attend(Operands.named(names, arrays), spec, policy)
+
+
+def _restricted(
+    arrays: Arrays, names: Names, active: Names, spec: Spec, policy: Policy
+) -> tuple[Callable[..., Any], Arrays]:
+    """The reference as a function of the active operands, and their values."""
+    x = Operands.named(names, arrays)
+
+    def function(*values: jax.Array) -> Arrays:
+        return reference.attend(x._replace(**dict(zip(active, values))), spec, policy)
+
+    return function, [getattr(x, name) for name in active]
+
+
+def _tangent(*arrays: Any, names: Names, **params: Any) -> Arrays:
+    function, primals = _restricted(arrays, names, **params)
+    return jax.jvp(function, primals, list(arrays[len(names) + 2 :]))[1]
+
+
+def _backward(*arrays: Any, names: Names, **params: Any) -> Arrays:
+    function, primals = _restricted(arrays, names, **params)
+    cotangents = arrays[len(names) + 2 :]
+    return jax.vjp(lambda *values: function(*values)[: len(cotangents)], *primals)[1](cotangents)
+
+
+# Back ends
+
+
+def _choose(*arrays: Any, names: Names, spec: Spec, policy: Policy, **_: Any) -> Choice:
+    return select.choose(policy, spec, Operands.named(names, arrays))
+
+
+def _fused_forward(backend: Any, *arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
+    return backend.forward(Operands.named(names, arrays), spec, policy)
+
+
+def _fused_backward(
+    backend: Any, *arrays: Any, names: Names, active: Names, spec: Spec, policy: Policy
+) -> Arrays:
+    x = Operands.named(names, arrays)
+    gradients = backend.backward(x, spec, policy, *arrays[len(names) :])
+    return [getattr(gradients, name) for name in active]
+
+
+_FUSED = {"flash": flash}
+
+forward_p = define_primitive(
+    "jaxplay_attention",
+    signature=_forward_signature,
+    reference=_forward,
+    choose=_choose,
+    kernels={name: functools.partial(_fused_forward, each) for name, each in _FUSED.items()},
+)
+tangent_p = define_primitive(
+    "jaxplay_attention_tangent", signature=_tangent_signature, reference=_tangent
+)
+backward_p = define_primitive(
+    "jaxplay_attention_backward",
+    signature=_backward_signature,
+    reference=_backward,
+    choose=_choose,
+    kernels={name: functools.partial(_fused_backward, each) for name, each in _FUSED.items()},
+)
+
+
+# Derivatives
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
+
+
+def _forward_jvp(primals: Arrays, tangents: Arrays, *, names: Names, **params: Any) -> Any:
+    results = forward_p.bind(*primals, names=names, **params)
+    results = [checkpoint_name(result, "jaxplay_attention") for result in results]
+    active = {name: tangent for name, tangent in zip(names, tangents) if not _is_zero(tangent)}
+    return results, tangent_p.bind(
+        *primals, *results, *active.values(), names=names, active=tuple(active), **params
+    )
+
+
+def _linear_jvp(
+    primitive: Primitive,
+    formula: Callable[..., Arrays],
+    primals: Arrays,
+    tangents: Arrays,
+    **params: Any,
+) -> Any:
+    """The JVP of `tangent` or `backward`: itself for the linear arrays, `jnp` for the operands."""
+    first_linear = len(params["names"]) + 2
+    results = primitive.bind(*primals, **params)
+    terms = []
+    if not all(map(_is_zero, tangents[first_linear:])):
+        linear = map(ad.instantiate_zeros, tangents[first_linear:])
+        terms.append(primitive.bind(*primals[:first_linear], *linear, **params))
+
+    moving = [i for i in range(len(params["names"])) if not _is_zero(tangents[i])]
+
+    def derivative(*arrays: jax.Array) -> Arrays:
+        def function(*values: jax.Array) -> Arrays:
+            replaced = dict(zip(moving, values))
+            return formula(*(replaced.get(i, arrays[i]) for i in range(len(primals))), **params)
+
+        return jax.jvp(function, [arrays[i] for i in moving], list(arrays[len(primals) :]))[1]
+
+    types = [jax.typeof(result) for result in results]
+    if moving:
+        terms.append(
+            partition.run_on_xla(derivative, types, *primals, *(tangents[i] for i in moving))
+        )
+    if not terms:
+        return results, [ad.Zero(each) for each in types]
+    return results, [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
+
+
+def _cotangents_for(inputs: Arrays, values: Arrays, fixed: int) -> list[Any]:
+    return [None] * fixed + [
+        partition.shard_like(value, x.aval.sharding) if ad.is_undefined_primal(x) else None
+        for x, value in zip(inputs[fixed:], values)
+    ]
+
+
+def _tangent_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
+    fixed = len(params["names"]) + 2
+    given = cotangents[:1] if _is_zero(cotangents[1]) else cotangents
+    gradients = backward_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, given), **params)
+    return _cotangents_for(inputs, gradients, fixed)
+
+
+def _backward_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
+    fixed = len(params["names"]) + 2
+    tangents = tangent_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, cotangents), **params)
+    return _cotangents_for(inputs, tangents, fixed)
+
+
+ad.primitive_jvps[forward_p] = _forward_jvp
+ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p, _tangent)
+ad.primitive_jvps[backward_p] = functools.partial(_linear_jvp, backward_p, _backward)
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+ad.primitive_transposes[backward_p] = _backward_transpose
+
+
+# vmap
+
+
+def _batch(primitive: Primitive, axis: Any, arrays: Arrays, dims: Arrays, **params: Any) -> Any:
+    """Adds a batch axis. Unmapped side operands get size one there, so they are not copied."""
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*arrays, **params)
+        return results, [None] * len(results)
+    per_example = ("query", "key", "value", *params.get("active", ()))
+    shared = [i for i, name in enumerate(params["names"]) if name not in per_example]
+
+    def with_axis(index: int, array: jax.Array, dim: int | None) -> jax.Array:
+        if dim is not None:
+            return jnp.moveaxis(array, dim, 0)
+        if index in shared:
+            return array[None]
+        return batching.broadcast(array, axis.size, 0, axis.explicit_mesh_axis)
+
+    batched = partition.vary_together(*map(with_axis, range(len(arrays)), arrays, dims))
+    results = primitive.bind(*batched, **params)
+    return results, [0] * len(results)
+
+
+for _primitive in (forward_p, tangent_p, backward_p):
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)

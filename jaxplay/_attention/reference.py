@@ -1,0 +1,105 @@
+"""The `math` back end: attention in plain `jnp`, with memory quadratic in the length."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention import dropout
+from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
+
+
+def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
+    *batch, queries, heads, head_size = x.query.shape
+    keys, key_heads, value_size = x.value.shape[-3:]
+    group = heads // key_heads if key_heads != 0 else 1
+    wide = residual_type(x.query.dtype)
+    dtype = x.query.dtype if policy.narrow_math else wide
+
+    query, key, value = (array.astype(dtype) for array in x[:3])
+    if spec.has_lengths:
+        query = _zero_past(query, x.band[..., 0])
+        key, value = (_zero_past(array, x.band[..., 1]) for array in (key, value))
+
+    query = query.reshape(*batch, queries, key_heads, group, head_size)
+    scores = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=policy.precision)
+    logits = _logits(scores.reshape(*batch, heads, queries, keys), x, spec)
+    if (visible := _visible(x, spec)) is not None:
+        logits = jnp.where(visible, logits, -jnp.inf)
+
+    weights, log_sum_exp = _softmax(logits, x.sinks, wide)
+    if spec.dropout_rate:
+        kept = dropout.kept(x.seeds, queries, keys, spec.dropout_rate)
+        weights = jnp.where(kept, weights / (1 - spec.dropout_rate), 0)
+
+    weights = weights.reshape(*batch, key_heads, group, queries, keys)
+    output = jnp.einsum("...kgts,...skv->...tkgv", weights, value, precision=policy.precision)
+    output = output.reshape(*batch, queries, heads, value_size)
+    return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
+
+
+def _zero_past(array: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Padding may hold NaN, which a weight of zero would not remove."""
+    positions = lax.broadcasted_iota(np.int32, array.shape, array.ndim - 3)
+    return jnp.where(positions < lengths[..., None, None, None], array, 0)
+
+
+def _narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Converts so that a finite number stays finite."""
+    largest = float(jnp.finfo(dtype).max)
+    if float(jnp.finfo(array.dtype).max) > largest:
+        limit = jnp.asarray(largest, array.dtype)
+        too_large = jnp.isfinite(array) & (jnp.abs(array) > limit)
+        array = jnp.where(too_large, jnp.sign(array) * limit, array)
+    return array.astype(dtype)
+
+
+def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
+    dtype = scores.dtype
+    scale = spec.scale if x.scale is None else x.scale.astype(dtype)[..., None, None, None]
+    logits = scores * scale
+    if spec.soft_cap is not None:
+        logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
+    if x.bias is not None:
+        wide = residual_type(dtype)
+        logits = _narrow(logits.astype(wide) + _narrow(x.bias, wide), dtype)
+    return logits
+
+
+def _visible(x: Operands, spec: Spec) -> jax.Array | None:
+    shape = (*[1] * (x.query.ndim - 2), x.query.shape[-3], x.key.shape[-3])
+    query, key = (lax.broadcasted_iota(np.int32, shape, len(shape) + axis) for axis in (-2, -1))
+    masks = []
+    if x.band is not None:
+        queries, keys, lowest, highest = (x.band[..., i, None, None, None] for i in range(4))
+        masks += [query < queries, key < keys, key - query >= lowest, key - query <= highest]
+    elif spec.causal:
+        masks.append(key <= query)
+    if x.query_segments is not None:
+        masks.append(x.query_segments[..., None, :, None] == x.key_segments[..., None, None, :])
+    if x.mask is not None:
+        masks.append(x.mask)
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+def _softmax(
+    logits: jax.Array, sinks: jax.Array | None, wide: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """Gives a row with no finite logit zero weights, zero gradients and a log-sum-exp of -inf."""
+    top = jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
+    if sinks is not None:
+        sinks = _narrow(sinks, logits.dtype)[..., None, None]
+        top = jnp.maximum(top, lax.stop_gradient(sinks))
+    empty = top == -jnp.inf
+    top = jnp.where(empty, 0, top)
+
+    weights = jnp.exp(logits - top)
+    total = jnp.sum(weights, axis=-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sinks - top)
+    total = jnp.where(empty, 1, total)
+    log_sum_exp = jnp.where(empty, -jnp.inf, top.astype(wide) + jnp.log(total.astype(wide)))
+    return weights / total, log_sum_exp[..., 0]

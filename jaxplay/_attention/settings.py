@@ -1,0 +1,94 @@
+"""The switches that steer attention. They are part of the key of jit's cache."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from jaxplay._attention.spec import Policy
+from jaxplay._precision.mode import resolve_precision
+from jaxplay._runtime.checks import as_flag, as_members, require_choice
+from jaxplay._runtime.device import current_device
+
+
+class SDPBackend(enum.Enum):
+    """The attention back ends, in their default order of preference."""
+
+    FLASH_ATTENTION = "flash"
+    MATH = "math"
+
+
+_ORDER = tuple(backend.value for backend in SDPBackend)
+_SWITCH_NAMES = {"flash": "enable_flash_sdp", "math": "enable_math_sdp"}
+
+_switches = {backend: jax.make_user_context(True) for backend in _ORDER}
+_priority = jax.make_user_context(_ORDER)
+_narrow_math = jax.make_user_context(False)
+
+
+def enable_flash_sdp(enabled: bool) -> None:
+    """Turns the `flash` back end on or off for the whole process."""
+    _switches["flash"].set_global(as_flag("enabled", enabled))
+
+
+def enable_math_sdp(enabled: bool) -> None:
+    """Turns the `math` back end on or off for the whole process."""
+    _switches["math"].set_global(as_flag("enabled", enabled))
+
+
+def flash_sdp_enabled() -> bool:
+    """Whether the `flash` back end is on, in this thread."""
+    return _switches["flash"].value
+
+
+def math_sdp_enabled() -> bool:
+    """Whether the `math` back end is on, in this thread."""
+    return _switches["math"].value
+
+
+def allow_fp16_bf16_reduction_math_sdp(enabled: bool) -> None:
+    """Lets the `math` back end keep scores and softmax in the input type, not in float32."""
+    _narrow_math.set_global(as_flag("enabled", enabled))
+
+
+def fp16_bf16_reduction_math_sdp_allowed() -> bool:
+    """Whether the `math` back end keeps scores and softmax in the input type."""
+    return _narrow_math.value
+
+
+@contextlib.contextmanager
+def sdpa_kernel(
+    backends: SDPBackend | Iterable[SDPBackend], set_priority: bool = False
+) -> Iterator[None]:
+    """Allows only these back ends, in this thread. Also a decorator.
+
+    With `set_priority`, they are tried in the order given.
+
+    >>> with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    ...     out = jaxplay.dot_product_attention(q, k, v)
+    """
+    allowed = as_members("backends", backends, SDPBackend)
+    with contextlib.ExitStack() as stack:
+        for backend, switch in _switches.items():
+            stack.enter_context(switch(backend in allowed))
+        if as_flag("set_priority", set_priority):
+            stack.enter_context(_priority(tuple(dict.fromkeys(allowed + _ORDER))))
+        yield
+
+
+def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
+    require_choice("implementation", implementation, (*_ORDER, "xla", None))
+    if implementation is None:
+        order = _priority.value
+        disabled = tuple(
+            (backend, f"it is turned off, by {_SWITCH_NAMES[backend]}(False) or sdpa_kernel.")
+            for backend in order
+            if not _switches[backend].value
+        )
+    else:
+        order, disabled = ("math" if implementation == "xla" else implementation,), ()
+    return Policy(
+        order, disabled, current_device(), resolve_precision(precision), _narrow_math.value
+    )

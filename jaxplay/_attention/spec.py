@@ -1,0 +1,63 @@
+"""What an attention call is, once its arguments have been checked."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxplay._runtime.device import Device
+
+
+class Operands(NamedTuple):
+    """The arrays of a call. All start with the same number of batch axes.
+
+    Outside query, key and value, any axis may have size one and is then shared.
+    """
+
+    query: Any  # (..., T, N, H)
+    key: Any  # (..., S, K, H)
+    value: Any  # (..., S, K, V)
+    bias: Any = None  # (..., N, T, S)
+    mask: Any = None  # (..., N, T, S)
+    scale: Any = None  # (...,)
+    sinks: Any = None  # (..., N)
+    band: Any = None  # (..., 4): the two lengths, then the least and the most of key - query
+    query_segments: Any = None  # (..., T)
+    key_segments: Any = None  # (..., S)
+    seeds: Any = None  # (..., N, 2)
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, array in zip(self._fields, self) if array is not None)
+
+    @classmethod
+    def named(cls, names: Sequence[str], arrays: Sequence[Any]) -> "Operands":
+        return cls(**dict(zip(names, arrays)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The options that are known while tracing."""
+
+    scale: float  # Unless it is an operand.
+    causal: bool  # A band operand includes it.
+    has_lengths: bool
+    soft_cap: float | None
+    dropout_rate: float
+    heads_first: bool  # The caller's arrays are (..., N, T, H) in memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The settings in force at the call. Backward and lowering rules cannot read them later."""
+
+    order: tuple[str, ...]
+    disabled: tuple[tuple[str, str], ...]  # Back ends, each with what turned it off.
+    device: Device | None
+    precision: lax.Precision
+    narrow_math: bool
+
+
+def residual_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -1,0 +1,120 @@
+"""Checks the arguments of `conv`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplay._conv.spec import Axis, Spec
+from jaxplay._runtime.checks import Shaped, as_shaped, is_integer
+
+
+class Types(NamedTuple):
+    operands: np.dtype
+    result: np.dtype
+
+
+def check(
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    preferred_element_type: Any,
+) -> tuple[Spec, Types, tuple[Shaped, Shaped, Shaped]]:
+    x, w = as_shaped("x", x), as_shaped("w", w)
+    rank = len(w.shape) - 2
+    if not 1 <= rank <= 3:
+        raise ValueError(
+            f"w must have shape (*taps, inputs, outputs) with 1 to 3 axes of taps; got {w.shape}"
+        )
+    if len(x.shape) < rank + 1:
+        raise ValueError(
+            f"x must have shape (..., *spatial, channels) with {rank} spatial axes, to match w "
+            f"{w.shape}; got {x.shape}"
+        )
+    if 0 in w.shape[:rank]:
+        raise ValueError(f"w must have at least one tap on each axis; got shape {w.shape}")
+    _check_channels(x, w, groups)
+    if bias is not None:
+        bias = as_shaped("bias", bias)
+        if bias.shape != w.shape[-1:]:
+            raise ValueError(f"bias must have shape (outputs,) = {w.shape[-1:]}; got {bias.shape}")
+
+    strides, dilations = _per_axis("stride", stride, rank), _per_axis("dilation", dilation, rank)
+    unpadded = [
+        Axis(size, taps, step, (0, 0), spacing)
+        for size, taps, step, spacing in zip(x.shape[-rank - 1 : -1], w.shape, strides, dilations)
+    ]
+    spec = Spec(with_padding(unpadded, padding), int(groups))
+    return spec, _check_types(x, w, bias, preferred_element_type), (x, w, bias)
+
+
+def _check_channels(x: Shaped, w: Shaped, groups: Any) -> None:
+    if not is_integer(groups) or groups < 1:
+        raise ValueError(f"groups must be a positive integer; got {groups!r}")
+    if x.shape[-1] != w.shape[-2] * groups:
+        raise ValueError(
+            f"x must have {w.shape[-2] * groups} channels on its last axis, as w has "
+            f"{w.shape[-2]} inputs and groups is {groups}; got shape {x.shape}"
+        )
+    if w.shape[-1] % groups != 0:
+        raise ValueError(f"groups must divide w's {w.shape[-1]} outputs; got {groups}")
+
+
+def _per_axis(name: str, value: Any, rank: int) -> list[int]:
+    values = list(value) if isinstance(value, tuple | list | np.ndarray) else [value] * rank
+    if len(values) != rank or not all(is_integer(each) and each >= 1 for each in values):
+        raise ValueError(f"{name} must be a positive integer, or {rank} of them; got {value!r}")
+    return [int(each) for each in values]
+
+
+def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
+    entries = list(padding) if isinstance(padding, tuple | list | np.ndarray) else None
+    if isinstance(padding, str):
+        pairs = [_named_padding(axis, padding.upper()) for axis in axes]
+    else:
+        pairs = [_pair(entry) for entry in ([padding] * len(axes) if entries is None else entries)]
+    if len(pairs) != len(axes) or None in pairs:
+        raise ValueError(
+            "padding must be 'VALID', 'SAME', 'CAUSAL', an integer, or an integer or a "
+            f"(before, after) pair for each of the {len(axes)} spatial axes; got {padding!r}"
+        )
+    return tuple(axis._replace(padding=pair) for axis, pair in zip(axes, pairs) if pair)
+
+
+def _pair(entry: Any) -> tuple[int, int] | None:
+    sides = list(entry) if isinstance(entry, tuple | list | np.ndarray) else [entry, entry]
+    valid = len(sides) == 2 and all(map(is_integer, sides))
+    return (int(sides[0]), int(sides[1])) if valid else None
+
+
+def _named_padding(axis: Axis, name: str) -> tuple[int, int] | None:
+    if name == "CAUSAL":
+        return axis.reach - 1, 0
+    if name in ("VALID", "SAME"):
+        return jax.lax.padtype_to_pads([axis.size], [axis.reach], [axis.stride], name)[0]
+    return None
+
+
+def _check_types(x: Shaped, w: Shaped, bias: Shaped, preferred: Any) -> Types:
+    operands = np.dtype(jnp.result_type(x, w))
+    if preferred is None:
+        result = operands if bias is None else np.dtype(jnp.result_type(operands, bias))
+        return Types(operands, result)
+    try:
+        result = np.dtype(jax.dtypes.canonicalize_dtype(preferred))
+    except TypeError:
+        raise TypeError(f"preferred_element_type must be a type; got {preferred!r}") from None
+    kinds = (jnp.complexfloating, jnp.floating)
+    loses_kind = any(jnp.issubdtype(operands, k) != jnp.issubdtype(result, k) for k in kinds)
+    if result.itemsize < operands.itemsize or (loses_kind and jnp.issubdtype(operands, jnp.inexact)):
+        raise TypeError(
+            f"preferred_element_type must be of the operands' kind and no narrower than their "
+            f"{operands}; got {result}"
+        )
+    return Types(operands, result)

@@ -1,0 +1,149 @@
+"""Convolution as three bilinear primitives, one for each array that the other two give.
+
+The derivative of each is made of the three, so every order runs on the kernels.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jaxplay._conv import reference, select
+from jaxplay._conv.spec import Policy, Problem, Role, Spec
+from jaxplay._runtime import partition
+from jaxplay._runtime.partition import Signature
+from jaxplay._runtime.primitive import define_primitive
+from jaxplay._runtime.select import Choice
+
+_NAMES = {
+    Role.OUTPUT: "jaxplay_conv",
+    Role.INPUT: "jaxplay_conv_input_gradient",
+    Role.FILTER: "jaxplay_conv_filter_gradient",
+}
+
+
+def product(
+    role: Role, a: jax.Array, b: jax.Array, *, spec: Spec, policy: Policy, dtype: np.dtype
+) -> jax.Array:
+    """The array of this role, of type `dtype`, from the other two in their order."""
+    operands = partition.vary_together(a, b)
+    return PRIMITIVES[role].bind(*operands, spec=spec, policy=policy, dtype=dtype)[0]
+
+
+def _signature(role: Role, *operands: Any, spec: Spec, dtype: np.dtype, **_: Any) -> Signature:
+    spatial = (None,) * len(spec.axes)
+    inputs, outputs = ("inputs", "outputs") if spec.groups == 1 else (None, None)
+    labels = {
+        Role.INPUT: ("batch", *spatial, inputs),
+        Role.FILTER: (*spatial, inputs, outputs),
+        Role.OUTPUT: ("batch", *spatial, outputs),
+    }
+    shape = Problem.of(role, spec, operands, dtype).shape(role)
+    result = jax.ShapeDtypeStruct(shape, dtype)
+    return Signature([labels[each] for each in role.others()], [labels[role]], [result])
+
+
+def _run(
+    function: Callable[..., jax.Array],
+    role: Role,
+    *operands: jax.Array,
+    spec: Spec,
+    policy: Policy,
+    dtype: np.dtype,
+) -> list[jax.Array]:
+    return [function(Problem.of(role, spec, operands, dtype), policy, *operands)]
+
+
+def _choose(role: Role, *operands: Any, spec: Spec, policy: Policy, dtype: np.dtype) -> Choice:
+    return select.choose(policy, Problem.of(role, spec, operands, dtype))
+
+
+def _jvp(role: Role, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    (a, b), (da, db) = primals, tangents
+    pairs = [pair for pair in ((da, b), (a, db)) if not any(isinstance(x, ad.Zero) for x in pair)]
+    terms = [product(role, *pair, **params) for pair in pairs]
+    return [product(role, a, b, **params)], [functools.reduce(jnp.add, terms)]
+
+
+def _transpose(role: Role, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    index = 0 if ad.is_undefined_primal(operands[0]) else 1
+    unknown, wanted = operands[index].aval, role.others()[index]
+    gradients: list[Any] = [None, None]
+    if not isinstance(cotangents[0], ad.Zero):
+        # A float32 cotangent of 16-bit operands is rounded, which keeps it on the tensor cores.
+        arrays = dict(zip(role.others(), operands)) | {role: cotangents[0].astype(unknown.dtype)}
+        a, b = (arrays[each] for each in wanted.others())
+        gradient = product(wanted, a, b, **{**params, "dtype": unknown.dtype})
+        gradients[index] = partition.shard_like(gradient, unknown.sharding)
+    return gradients
+
+
+# The axis into which vmap folds, by the array that is not mapped: the one that the other two share.
+_FOLDS = {
+    Role.FILTER: {Role.INPUT: 0, Role.OUTPUT: 0},
+    Role.INPUT: {Role.FILTER: -1, Role.OUTPUT: -1},
+    Role.OUTPUT: {Role.INPUT: -1, Role.FILTER: -2},
+    None: {Role.INPUT: -1, Role.FILTER: -1, Role.OUTPUT: -1},  # Into the groups.
+}
+
+
+def _batch(
+    role: Role, mapped: Any, operands: Sequence[Any], dims: Sequence[Any], spec: Spec, **params: Any
+) -> Any:
+    if all(dim is None for dim in dims):
+        return [product(role, *operands, spec=spec, **params)], [None]
+    unmapped = next((each for each, dim in zip(role.others(), dims) if dim is None), None)
+    axes = {each: axis % (len(spec.axes) + 2) for each, axis in _FOLDS[unmapped].items()}
+    examples = [
+        x if dim is None else jax.ShapeDtypeStruct(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)
+        for x, dim in zip(operands, dims)
+    ]
+    example = Problem.of(role, spec, examples, params["dtype"])
+
+    def unfolded(each: Role) -> tuple[int, ...]:
+        """The shape with the folded axis as (groups, mapped, rest). Channels stay in their group."""
+        shape, axis = example.shape(each), axes[each]
+        groups = spec.groups if unmapped is not None and axis == len(shape) - 1 else 1
+        return (*shape[:axis], groups, mapped.size, shape[axis] // groups, *shape[axis + 1 :])
+
+    def fold(each: Role, x: jax.Array, dim: int | None) -> jax.Array:
+        if dim is None:
+            return x
+        shape, axis, parts = example.shape(each), axes[each], unfolded(each)
+        x = jnp.moveaxis(x, dim, 0).reshape(mapped.size, *parts[: axis + 1], *parts[axis + 2 :])
+        folded = (*shape[:axis], mapped.size * shape[axis], *shape[axis + 1 :])
+        return jnp.moveaxis(x, 0, axis + 1).reshape(folded)
+
+    if mapped.size == 0:
+        return [jnp.zeros((0, *example.shape(role)), params["dtype"])], [0]
+    groups = spec.groups * (mapped.size if unmapped is None else 1)
+    a, b = map(fold, role.others(), operands, dims)
+    result = product(role, a, b, spec=dataclasses.replace(spec, groups=groups), **params)
+    result = jnp.moveaxis(result.reshape(unfolded(role)), axes[role] + 1, 0)
+    return [result.reshape(mapped.size, *example.shape(role))], [0]
+
+
+def _define(role: Role) -> Primitive:
+    primitive = define_primitive(
+        _NAMES[role],
+        signature=functools.partial(_signature, role),
+        reference=functools.partial(_run, reference.product, role),
+        choose=functools.partial(_choose, role),
+        kernels={
+            name: functools.partial(_run, backend.product, role)
+            for name, backend in select.KERNELS.items()
+        },
+    )
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, role)
+    ad.primitive_transposes[primitive] = functools.partial(_transpose, role)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, role)
+    return primitive
+
+
+PRIMITIVES = {role: _define(role) for role in Role}

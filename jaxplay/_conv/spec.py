@@ -1,0 +1,106 @@
+"""What a convolution is, once its arguments have been checked.
+
+Three arrays take part, all channels-last: the input (N, *spatial, C), the filter
+(*taps, C // groups, O) and the output (N, *positions, O). Any two give the third: the forward
+gives the output, and the two gradients the input and the filter.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import core, lax
+
+from jaxplay._runtime.device import Device
+
+
+class Role(enum.IntEnum):
+    INPUT = 0
+    FILTER = 1
+    OUTPUT = 2
+
+    def others(self) -> tuple["Role", "Role"]:
+        """The operands, in order, of the product that gives this array."""
+        first, second = (role for role in Role if role != self)
+        return first, second
+
+
+class Axis(NamedTuple):
+    """One spatial axis."""
+
+    size: int
+    taps: int
+    stride: int
+    padding: tuple[int, int]
+    dilation: int
+    input_dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return core.max_dim(0, (self.taps - 1) * self.dilation + 1)
+
+    @property
+    def positions(self) -> int:
+        padded = core.max_dim(0, (self.size - 1) * self.input_dilation + 1) + sum(self.padding)
+        if padded == 0:
+            return 0
+        return core.max_dim(0, (padded - self.reach) // self.stride + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What `vmap` and partitioning over batch or channels leave alone, and the groups."""
+
+    axes: tuple[Axis, ...]
+    groups: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The settings in force at the call. Backward and lowering rules cannot read them later."""
+
+    allowed: tuple[str, ...]
+    device: Device | None
+    precision: lax.Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One of the three products, with all its sizes."""
+
+    role: Role  # Of its result.
+    axes: tuple[Axis, ...]
+    groups: int
+    batch: int
+    inputs: int  # Channels, in all groups.
+    outputs: int
+    dtype: np.dtype  # Of the operands.
+    result_dtype: np.dtype
+
+    @classmethod
+    def of(cls, role: Role, spec: Spec, operands: Sequence[Any], dtype: np.dtype) -> "Problem":
+        shapes = {each: x.shape for each, x in zip(role.others(), operands)}
+        batch = shapes[Role.OUTPUT if role == Role.INPUT else Role.INPUT][0]
+        outputs = shapes[Role.FILTER if role == Role.OUTPUT else Role.OUTPUT][-1]
+        if role == Role.INPUT:
+            inputs = shapes[Role.FILTER][-2] * spec.groups
+        else:
+            inputs = shapes[Role.INPUT][-1]
+        return cls(role, spec.axes, spec.groups, batch, inputs, outputs, operands[0].dtype, dtype)
+
+    @property
+    def group_inputs(self) -> int:
+        return self.inputs // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.outputs // self.groups
+
+    def shape(self, role: Role) -> tuple[int, ...]:
+        if role == Role.INPUT:
+            return (self.batch, *(axis.size for axis in self.axes), self.inputs)
+        if role == Role.FILTER:
+            return (*(axis.taps for axis in self.axes), self.group_inputs, self.outputs)
+        return (self.batch, *(axis.positions for axis in self.axes), self.outputs)

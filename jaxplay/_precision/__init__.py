@@ -1,0 +1,1 @@
+"""How precisely float32 is multiplied."""

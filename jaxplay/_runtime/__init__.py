@@ -1,0 +1,1 @@
+"""Devices, kernel compilation, launch plans and partitioning. Knows no operation."""

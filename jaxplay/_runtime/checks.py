@@ -1,0 +1,68 @@
+"""Argument checks that operations share. Each error names the argument and what came."""
+
+import enum
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+# Anything with a shape and a dtype: an array, a tracer or a ShapeDtypeStruct.
+Shaped = Any
+
+
+def as_shaped(name: str, value: Any) -> Shaped:
+    """Leaves JAX's values alone, and turns others into NumPy arrays of a type that JAX keeps."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return value
+    try:
+        array = np.asarray(value)
+        if jax.dtypes.issubdtype(array.dtype, np.number) or array.dtype == bool:
+            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{name} must be an array; got {type(value).__name__}")
+
+
+def to_device(tree: Any) -> Any:
+    """Transfers NumPy leaves explicitly, which transfer guards allow."""
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def require_kind(name: str, array: Shaped, kind: type, description: str) -> None:
+    if not jax.dtypes.issubdtype(array.dtype, kind):
+        raise TypeError(f"{name} must be {description}; got {array.dtype}")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_) and not (is_integer(value) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, and not traced; got {value!r}")
+    return bool(value)
+
+
+def as_number(name: str, value: Any) -> float:
+    """A real number that is known while tracing."""
+    if not isinstance(value, jax.core.Tracer | str | bool) and np.ndim(value) == 0:
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be a number, and not traced; got {value!r}")
+
+
+def require_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def as_members(name: str, value: Any, kind: type[enum.Enum]) -> tuple[str, ...]:
+    """The values of one member of `kind`, or of several."""
+    members = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(member, kind) for member in members):
+        raise TypeError(f"{name} must be a {kind.__name__} or a list of them; got {value!r}")
+    return tuple(member.value for member in members)

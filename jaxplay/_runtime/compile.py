@@ -1,0 +1,74 @@
+"""Compiles kernels with NVRTC."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from jaxplay._runtime import cache
+from jaxplay._runtime.kernel import Kernel, headers, headers_digest
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int] | None:
+    """None if NVRTC or its Python bindings are missing."""
+    try:
+        major, minor = _call("nvrtcVersion")
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return major, minor
+
+
+@functools.lru_cache(maxsize=512)
+def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
+    """The kernel's machine code, from memory or disk if it has been compiled before."""
+    key = (nvrtc_version(), _options(compute_capability), headers_digest(), kernel.source())
+    return cache.cached(repr(key), lambda: compile_kernel(kernel, compute_capability)[0])
+
+
+def compile_kernel(kernel: Kernel, compute_capability: tuple[int, int]) -> tuple[bytes, str]:
+    """Compiles afresh. Returns the cubin and the compiler's report on registers and spills."""
+    names = [name.encode() for name in headers()]
+    (program,) = _call(
+        "nvrtcCreateProgram",
+        kernel.source().encode(),
+        f"{kernel.symbol}.cu".encode(),
+        len(names),
+        list(headers().values()),
+        names,
+    )
+    try:
+        options = _options(compute_capability)
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
+        log = _fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if status != 0:
+            raise RuntimeError(f"NVRTC could not compile {kernel.symbol}:\n{log}")
+        return _fetch("nvrtcGetCUBIN", program), log
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _options(compute_capability: tuple[int, int]) -> list[bytes]:
+    major, minor = compute_capability
+    suffix = "a" if major == 9 else ""  # wgmma exists only in this chip-specific target.
+    architecture = f"-arch=sm_{major}{minor}{suffix}".encode()
+    return [architecture, b"-std=c++20", b"-default-device", b"--ptxas-options=-v"]
+
+
+def _nvrtc() -> ModuleType:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(_nvrtc(), function)(*arguments)
+    if status != 0:
+        raise RuntimeError(f"{function} failed with {status!r}")
+    return results
+
+
+def _fetch(getter: str, program: Any) -> bytes:
+    (size,) = _call(f"{getter}Size", program)
+    content = bytearray(size)
+    _call(getter, program, content)
+    return bytes(content)

@@ -1,0 +1,100 @@
+"""The GPU that kernels are chosen and planned for."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+
+from jaxplay._runtime import compile, extension
+from jaxplay._runtime.kernel import Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most that one block can have.
+    # Tests replace these two to run the kernels on an emulator.
+    platform: str = "cuda"
+    compiler: Callable[[Kernel, tuple[int, int]], bytes] = compile.cubin
+
+
+# The flagship of each generation. A plan is right for any number of multiprocessors.
+_TYPICAL = {
+    (7, 0): (80, 96),
+    (7, 5): (72, 64),
+    (8, 0): (108, 163),
+    (8, 6): (84, 99),
+    (8, 7): (16, 163),
+    (8, 9): (142, 99),
+    (9, 0): (132, 227),
+    (10, 0): (148, 227),
+    (10, 3): (148, 227),
+    (11, 0): (20, 227),
+    (12, 0): (170, 99),
+    (12, 1): (48, 99),
+}
+
+assumed = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def assume_device(compute_capability: tuple[int, int]) -> Iterator[None]:
+    """Chooses back ends and lowers as for this GPU, on any machine.
+
+    Code that runs on a CPU still runs the reference.
+
+    >>> with assume_device((9, 0)):
+    ...     lowered = jax.jit(model).trace(x).lower(lowering_platforms=("cuda",))
+    """
+    capability = compute_capability
+    if isinstance(capability, list):
+        capability = tuple(capability)
+    if not isinstance(capability, tuple) or capability not in _TYPICAL:
+        known = ", ".join(map(str, _TYPICAL))
+        raise ValueError(f"compute_capability must be one of {known}; got {compute_capability!r}")
+    multiprocessors, shared_kib = _TYPICAL[capability]
+    with assumed(Device(capability, multiprocessors, shared_kib * 1024)):
+        yield
+
+
+@functools.cache
+def present_device() -> Device | None:
+    """This process's first CUDA device."""
+    try:
+        gpu = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = map(int, gpu.compute_capability.split("."))
+    return Device((major, minor), gpu.core_count, gpu.shared_memory_per_block_optin)
+
+
+def current_device() -> Device | None:
+    return assumed.value or present_device()
+
+
+def missing_tools(device: Device) -> list[str]:
+    """What must be installed before kernels can run on `device`."""
+    missing: list[str] = []
+    if device.platform != "cuda":
+        return missing
+    if extension.module is None and present_device() is not None:  # Lowering alone needs none.
+        missing.append(
+            f"jaxplay's extension did not load ({extension.load_error}). "
+            "Reinstall jaxplay on Linux with a C++20 compiler."
+        )
+    if compile.nvrtc_version() is None:
+        missing.append("NVRTC is not installed. Install jaxplay with its `cuda13` extra.")
+    return missing
+
+
+def why_not_hopper(device: Device | None) -> list[str]:
+    """The reasons why kernels built on TMA and wgmma cannot run."""
+    if device is None:
+        return ["there is no CUDA device. With a GPU, install jaxplay's `cuda13` extra."]
+    if device.compute_capability != (9, 0):
+        major, minor = device.compute_capability
+        return [f"the GPU has compute capability {major}.{minor}; it needs 9.0 (H100, H200)."]
+    return missing_tools(device)

@@ -1,0 +1,89 @@
+"""One variant of a kernel, and the source that instantiates it."""
+
+import dataclasses
+import functools
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+_ELEMENT_TYPES = {"float16": "Float16", "bfloat16": "BFloat16", "float32": "float"}
+
+Setting = bool | int | np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """Where the host puts one member of a kernel's arguments."""
+
+    path: str
+    offset: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A class template in `header`, with the settings of its `Config`.
+
+    The remaining fields are what the launch plan takes for granted. The compiler checks them, so
+    Python and C++ cannot drift apart unnoticed.
+    """
+
+    symbol: str
+    header: str
+    template: str
+    config: tuple[tuple[str, Setting], ...]
+    threads: int
+    shared_bytes: int
+    fields: tuple[Field, ...] = ()
+    argument_bytes: int = 0
+
+    def source(self) -> str:
+        """The translation unit. It holds only the project's own names and numbers."""
+        checks = [
+            f"Kernel::kThreads == {self.threads}",
+            f"sizeof(Kernel::Storage) <= {max(self.shared_bytes, 1)}",
+            f"sizeof(Arguments) == {self.argument_bytes}",
+            *(
+                f"OFFSET_OF(Arguments, {field.path}) == {field.offset}"
+                f" && sizeof(Arguments{{}}.{field.path}) == {field.size}"
+                for field in self.fields
+            ),
+        ]
+        lines = [
+            f'#include "{self.header}"',
+            "struct Config {",
+            *(f"  {_declaration(name, value)};" for name, value in self.config),
+            "};",
+            f"using Kernel = {self.template}<Config>;",
+            "using Arguments = Kernel::Arguments;",
+            *(f"static_assert({check});" for check in checks),
+            f"DEFINE_KERNEL({self.symbol}, Kernel)",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _declaration(name: str, value: Setting) -> str:
+    if isinstance(value, np.dtype):
+        return f"using {name} = {_ELEMENT_TYPES[value.name]}"
+    return f"static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)}"
+
+
+def kernel_folder() -> Path:
+    """The kernel sources: beside the package in a checkout, inside it once installed."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "kernels"
+    return installed if installed.is_dir() else package.parent / "ffi" / "kernels"
+
+
+@functools.cache
+def headers() -> dict[str, bytes]:
+    """Every kernel source, by the name under which it is included."""
+    folder = kernel_folder()
+    paths = sorted(folder.rglob("*.cuh"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+@functools.cache
+def headers_digest() -> str:
+    return hashlib.sha256(repr(headers()).encode()).hexdigest()

@@ -1,0 +1,139 @@
+"""Builds a launch plan and the custom call that carries it. ffi/plan.cc reads the format."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxplay._runtime.arguments import ArgumentLayout, Buffer, TensorMap
+from jaxplay._runtime.device import Device
+from jaxplay._runtime.kernel import Kernel
+
+PLAN_VERSION = 1
+_ZERO, _LAUNCH = 0, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launch:
+    kernel: Kernel
+    blocks: int
+    arguments: ArgumentLayout
+
+
+class Plan:
+    """Declare buffers, add steps, then `call`."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._operands: dict[Buffer, jax.Array] = {}
+        self._results: list[Buffer] = []
+        self._steps: list[Buffer | _Launch] = []
+
+    def operand(self, array: jax.Array, order: Sequence[int] | None = None) -> Buffer:
+        buffer = _buffer(array.shape, array.dtype, order)
+        self._operands[buffer] = array
+        return buffer
+
+    def result(
+        self, shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None
+    ) -> Buffer:
+        """An output, or scratch: XLA frees a result that nothing uses."""
+        self._results.append(_buffer(shape, dtype, order))
+        return self._results[-1]
+
+    def zero(self, buffer: Buffer) -> None:
+        self._steps.append(buffer)
+
+    def launch(self, kernel: Kernel, blocks: int, arguments: dict[str, Any]) -> None:
+        layout = ArgumentLayout(arguments)
+        checked = dataclasses.replace(
+            kernel, fields=tuple(layout.fields), argument_bytes=len(layout.data)
+        )
+        self._steps.append(_Launch(checked, blocks, layout))
+
+    def call(self, target: str, *wanted: Buffer) -> list[jax.Array]:
+        """Emits the custom call and returns the `wanted` results."""
+        words, blob = _Encoder(self.device, [*self._operands, *self._results]).encode(self._steps)
+        results = jax.ffi.ffi_call(
+            target,
+            [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in self._results],
+            input_layouts=[buffer.order for buffer in self._operands],
+            output_layouts=[buffer.order for buffer in self._results],
+        )(*self._operands.values(), version=np.int64(PLAN_VERSION), plan=words, blob=blob)
+        return [results[self._results.index(buffer)] for buffer in wanted]
+
+
+def _buffer(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None) -> Buffer:
+    return Buffer(tuple(shape), np.dtype(dtype), tuple(order or range(len(shape))))
+
+
+def _counted(words: Iterable[int]) -> list[int]:
+    items = list(words)
+    return [len(items), *items]
+
+
+def _as_words(data: bytes) -> list[int]:
+    return np.frombuffer(data + bytes(-len(data) % 8), np.int64).tolist()
+
+
+class _Encoder:
+    def __init__(self, device: Device, buffers: list[Buffer]) -> None:
+        self._device = device
+        self._buffers = buffers
+        self._blob = bytearray()
+        self._offsets: dict[bytes, int] = {}
+
+    def encode(self, steps: list[Buffer | _Launch]) -> tuple[np.ndarray, bytes]:
+        major, minor = self._device.compute_capability
+        words = [10 * major + minor, *_counted(b.bytes for b in self._buffers), len(steps)]
+        for step in steps:
+            if isinstance(step, Buffer):
+                words += [_ZERO, self._buffers.index(step)]
+            else:
+                words += [_LAUNCH, *self._launch(step)]
+        return np.array(words, np.int64), bytes(self._blob)
+
+    def _launch(self, launch: _Launch) -> list[int]:
+        kernel, arguments = launch.kernel, launch.arguments
+        image = self._device.compiler(kernel, self._device.compute_capability)
+        words = [
+            *_as_words(hashlib.sha256(image).digest()[:16]),
+            *self._in_blob(kernel.symbol.encode()),
+            *self._in_blob(image),
+            launch.blocks,
+            kernel.threads,
+            kernel.shared_bytes,
+            *_counted(_as_words(bytes(arguments.data))),
+            len(arguments.pointers),
+        ]
+        for at, buffer in arguments.pointers:
+            words += [at, self._buffers.index(buffer), 0]
+        words.append(len(arguments.tensor_maps))
+        for at, tensor_map in arguments.tensor_maps:
+            words += [at, self._buffers.index(tensor_map.buffer), 0, *_map_words(tensor_map)]
+        return words
+
+    def _in_blob(self, content: bytes) -> tuple[int, int]:
+        if content not in self._offsets:
+            self._offsets[content] = len(self._blob)
+            self._blob += content
+        return self._offsets[content], len(content)
+
+
+def _map_words(tensor_map: TensorMap) -> list[int]:
+    width = tensor_map.buffer.dtype.itemsize
+    return [
+        width,
+        tensor_map.swizzle_bytes,
+        bool(tensor_map.lower_corner),
+        *_counted(tensor_map.sizes),
+        *_counted(stride * width for stride in tensor_map.strides),
+        *_counted(tensor_map.box),
+        *_counted(tensor_map.steps or [1] * len(tensor_map.sizes)),
+        *_counted(tensor_map.lower_corner),
+        *_counted(tensor_map.upper_corner),
+    ]

@@ -1,0 +1,72 @@
+"""The rules that every jaxplay primitive has: types, eager execution and lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
+
+from jaxplay._runtime import partition
+from jaxplay._runtime.partition import Signature
+from jaxplay._runtime.select import Choice, logger
+
+Implementation = Callable[..., Sequence[jax.Array]]
+
+
+def define_primitive(
+    name: str,
+    *,
+    signature: Callable[..., Signature],
+    reference: Implementation,
+    choose: Callable[..., Choice] | None = None,
+    kernels: dict[str, Implementation] | None = None,
+) -> Primitive:
+    """Makes a primitive with a list of results.
+
+    Each function takes the operands and the parameters, among which is a `policy` with a `device`.
+    A back end that is not among `kernels` runs `reference`, as does any other platform.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(
+        lambda *types, **params: partition.result_types(signature(*types, **params), types)
+    )
+
+    def run(platform: str, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+        types = [jax.typeof(x) for x in operands]
+        labelled = signature(*types, **params)
+        results = partition.result_types(labelled, types)
+
+        def kernel_for(arrays: Sequence[Any]) -> Implementation | None:
+            if choose is None or kernels is None or any(x.size == 0 for x in (*arrays, *results)):
+                return None
+            policy = params["policy"]
+            if policy.device is None or policy.device.platform != platform:
+                policy = dataclasses.replace(policy, device=None)
+                _log(name, arrays, choose(*arrays, **{**params, "policy": policy}))
+                return None
+            choice = choose(*arrays, **params)
+            _log(name, arrays, choice)
+            return kernels.get(choice.require(name))
+
+        kernel = kernel_for(types)
+        if kernel is None:
+            return partition.run_on_xla(functools.partial(reference, **params), results, *operands)
+        return partition.run_locally(functools.partial(kernel, **params), labelled, *operands)
+
+    for platform in (None, "cpu", "cuda"):
+        rule = mlir.lower_fun(functools.partial(run, platform or "other"), multiple_results=True)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    if kernels:
+        partition.allow_partitioning(primitive)
+    return primitive
+
+
+def _log(name: str, arrays: Sequence[Any], choice: Choice) -> None:
+    shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays[:2])
+    backend = choice.backend or "the reference"
+    logger.info("%s(%s) runs on %s%s", name, shapes, backend, choice.describe_reasons())

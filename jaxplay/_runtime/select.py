@@ -1,0 +1,83 @@
+"""What the selectors of all operations share."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxplay._runtime.device import Device, missing_tools
+
+logger = logging.getLogger("jaxplay")
+
+
+class BackendUnavailableError(RuntimeError):
+    """None of the allowed back ends can run a call. The message gives each one's reasons."""
+
+
+BackendUnavailableError.__module__ = "jaxplay"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The back end that runs a call, or None, and the reasons against those ahead of it."""
+
+    backend: str | None
+    reasons: Mapping[str, Sequence[str]]
+
+    def require(self, operation: str) -> str:
+        if self.backend is not None:
+            return self.backend
+        lines = []
+        for backend, reasons in self.reasons.items():
+            lines.append(f"{backend} {operation} cannot run this call:")
+            lines += [f"  - {reason}" for reason in reasons]
+        raise BackendUnavailableError("\n".join(lines))
+
+    def describe_reasons(self) -> str:
+        return "".join(
+            f"\n  not {backend}: {reason}"
+            for backend, reasons in self.reasons.items()
+            for reason in reasons
+        )
+
+
+def first_able(order: Sequence[str], why_not: Callable[[str], Sequence[str]]) -> Choice:
+    reasons: dict[str, Sequence[str]] = {}
+    for backend in order:
+        against = why_not(backend)
+        if not against:
+            return Choice(backend, reasons)
+        reasons[backend] = against
+    return Choice(None, reasons)
+
+
+def is_usable(name: str, reasons: Sequence[str], debug: bool) -> bool:
+    """The answer of a `can_use_*` function."""
+    if debug:
+        for reason in reasons:
+            logger.warning("%s cannot run: %s", name, reason)
+    return not reasons
+
+
+def why_not_concrete(*arrays: Any) -> list[str]:
+    if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
+        return ["the shapes are symbolic; a launch plan needs concrete sizes."]
+    return []
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Warns the first time that `topic`, by default the message itself, comes up."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
+        warnings.warn(message, stacklevel=2)
+
+
+def warn_of_missing_tools(device: Device | None) -> None:
+    if device is not None and (missing := missing_tools(device)):
+        warn_once(f"jaxplay's kernels cannot run, so it runs on XLA. {' '.join(missing)}")

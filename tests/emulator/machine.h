@@ -1,0 +1,132 @@
+// The pretend device's state, shared by the files that implement its instructions.
+#pragma once
+
+#include <csetjmp>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device.h"
+#include "instructions.h"
+
+namespace emulator {
+
+constexpr u32 kSharedBase = 1024;  // The GPU reserves the addresses below.
+constexpr i64 kMaxSharedBytes = 227 * 1024;
+constexpr u8 kPoison = 0xff;  // NaN in every floating-point type.
+constexpr int kChunk = 16;
+
+// Asynchronous work that has been issued, in groups that complete oldest first.
+template <class Item>
+struct Groups {
+  std::vector<Item> open;
+  std::deque<std::vector<Item>> committed;
+
+  void Commit() { committed.push_back(std::move(open)), open.clear(); }
+
+  bool Unfinished() const {
+    for (const auto& group : committed) {
+      if (!group.empty()) return true;
+    }
+    return !open.empty();
+  }
+};
+
+// A counter that threads wait on. An mbarrier's counts its phases.
+struct Gate {
+  u32 openings = 0;
+  int arrived = 0;
+};
+
+struct Mbarrier {
+  Gate gate;
+  int arrivals;
+  i64 bytes = 0;  // Expected, less delivered.
+  std::vector<std::function<int()>> copies;  // Each returns its bytes.
+};
+
+struct Thread {
+  int index;
+  enum { kNew, kStarted, kDone } state = kNew;
+  std::jmp_buf context;
+
+  // It sleeps while the gate's openings have this parity.
+  const Gate* gate = nullptr;
+  u32 parity = 0;
+  Mbarrier* mbarrier = nullptr;
+  const char* waiting_for = "";
+
+  std::vector<u32> unfenced;  // Chunks of shared memory.
+  Groups<std::function<void()>> stores;
+  Groups<Product> products;
+};
+
+struct Warp {
+  Gate gate;
+  const char* operation = nullptr;
+  u32 values[2][kWarp];  // By the gate's parity.
+  u32 matrices[kWarp][5];
+  int registers;
+};
+
+struct Block {
+  int index;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  int running;
+  Gate barriers[16];
+  std::map<u32, Mbarrier> mbarriers;
+  std::unique_ptr<u8[]> allocation;
+  u8* shared;
+  u32 shared_bytes;
+  std::vector<short> unfenced_by;  // Per chunk: the thread that wrote it, or -1.
+};
+
+struct EncodedMap {
+  jaxplay::TensorMap map;
+  std::byte* base;
+};
+
+// One custom call.
+struct Call {
+  std::vector<jaxplay::Buffer> buffers;
+  size_t operands;
+  std::deque<EncodedMap> maps;
+};
+
+Call& CurrentCall();
+Block& CurrentBlock();
+Thread& CurrentThread();
+Warp& CurrentWarp();
+
+// Runs a grid to its end. Throws std::runtime_error if a thread fails.
+void RunGrid(Call& call, const jaxplay::Launch& launch, const Entry& entry, const void* arguments);
+
+// Stops the launch. The message gains the block and the thread.
+[[noreturn]] void Fail(const std::string& message);
+
+// Suspends the thread while the gate's openings have this parity.
+void Await(const Gate& gate, u32 parity, const char* what);
+
+// Waits for all lanes. The last to arrive runs `action` first.
+void MeetWarp(const char* operation, const std::function<void()>& action = nullptr);
+
+// Shared memory, checked, as TMA and wgmma read and write it.
+const u8* AsyncRead(u32 address, int bytes);
+u8* AsyncWrite(u32 address, int bytes);
+u8* CheckShared(u32 address, int bytes, int alignment);
+
+inline u32 Swizzled(u32 address, u32 span_bytes) {
+  return span_bytes == 0 ? address : address ^ (address >> 7 & (span_bytes / kChunk - 1)) * kChunk;
+}
+
+// Performs the loads that complete on the barrier. Returns whether there were any.
+bool DeliverCopies(Mbarrier& barrier);
+
+// Throws std::runtime_error for a map that the driver would reject.
+void CheckTensorMap(const jaxplay::TensorMap& map, const std::byte* base);
+
+}  // namespace emulator

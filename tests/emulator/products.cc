@@ -1,0 +1,138 @@
+// wgmma, and the 16-bit formats. A product reads its operands and writes its result only when the
+// warp waits for it.
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "machine.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kRows = 16, kDepth = 16, kMaxColumns = 256;
+
+float DecodeFloat16(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                     : exponent == 0 ? std::ldexp(float(fraction), -24)
+                                     : std::ldexp(float(1024 + fraction), exponent - 25);
+  return bits >> 15 ? -size : size;
+}
+
+const std::vector<float> kFloat16 = [] {
+  std::vector<float> table(1 << 16);
+  for (size_t bits = 0; bits < table.size(); ++bits) table[bits] = DecodeFloat16(bits);
+  return table;
+}();
+
+inline float Decode(u16 bits, bool bfloat16) {
+  return bfloat16 ? std::bit_cast<float>(u32(bits) << 16) : kFloat16[bits];
+}
+
+// Fills matrix[depth][i] for `count` rows or columns of an operand, from `first` on.
+void ReadOperand(u64 descriptor, bool transposed, bool bfloat16, int first, int count,
+                 float (&matrix)[kDepth][kMaxColumns]) {
+  if (descriptor >> 62 != 1) Fail("only wgmma's 128-byte swizzle is emulated");
+  auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * kChunk; };
+  const u32 start = field(0), leading = field(16), stride = field(32);
+  auto chunk = [](u32 address) {
+    return reinterpret_cast<const u16*>(AsyncRead(Swizzled(address, 128), kChunk));
+  };
+  for (int k = 0; k < kDepth; k += transposed ? 1 : 8) {
+    for (int i = 0; i < count; i += transposed ? 8 : 1) {
+      const int at = first + i;
+      if (transposed) {
+        const u16* values = chunk(start + at / 64 * leading + k / 8 * stride + k % 8 * 128 + at % 64 * 2);
+        for (int j = 0; j < 8; ++j) matrix[k][i + j] = Decode(values[j], bfloat16);
+      } else {
+        const u16* values = chunk(start + at / 8 * stride + at % 8 * 128 + k * 2);
+        for (int j = 0; j < 8; ++j) matrix[k + j][i] = Decode(values[j], bfloat16);
+      }
+    }
+  }
+}
+
+// The layouts are those of the PTX manual's figures for wgmma's m64nNk16 fragments.
+void Execute(const Product* (&lanes)[kWarp], int warp_in_group) {
+  const Product& product = *lanes[0];
+  if (product.columns % 8 || product.columns > kMaxColumns) Fail("illegal wgmma shape");
+  static thread_local float a[kDepth][kMaxColumns], b[kDepth][kMaxColumns];
+  for (int lane = 0; lane < kWarp; ++lane) {
+    const Product& own = *lanes[lane];
+    if (own.a != product.a || own.b != product.b || own.add != product.add) {
+      Fail("the lanes of a warp issue different wgmmas");
+    }
+    for (int i = 0; own.a_registers && i < 8; ++i) {
+      const u16 bits = own.a_registers[i / 2] >> i % 2 * 16;
+      a[lane % 4 * 2 + i % 2 + i / 4 * 8][lane / 4 + i / 2 % 2 * 8] = Decode(bits, product.bfloat16);
+    }
+  }
+  if (!product.a_registers) {
+    ReadOperand(product.a, product.transpose_a, product.bfloat16, kRows * warp_in_group, kRows, a);
+  }
+  ReadOperand(product.b, product.transpose_b, product.bfloat16, 0, product.columns, b);
+
+  const int columns = product.columns;
+  for (int row = 0; row < kRows; ++row) {
+    float left[kDepth], sums[kMaxColumns];
+    for (int k = 0; k < kDepth; ++k) left[k] = a[k][row];
+    for (int column = 0; column < columns; ++column) {
+      float sum = 0;
+      for (int k = 0; k < kDepth; ++k) sum += left[k] * b[k][column];
+      sums[column] = sum;
+    }
+    for (int quad = 0; quad < 4; ++quad) {
+      float* d = lanes[row % 8 * 4 + quad]->d + row / 8 * 2;
+      for (int column = 2 * quad; column < columns; column += 8, d += 4) {
+        d[0] = (product.add ? d[0] : 0) + sums[column];
+        d[1] = (product.add ? d[1] : 0) + sums[column + 1];
+      }
+    }
+  }
+}
+
+void FinishGroups(int pending) {
+  const int warp = ThreadIndex() / kWarp;
+  Thread* threads = &CurrentBlock().threads[warp * kWarp];
+  const auto& groups = threads[0].products.committed;
+  while (std::ssize(groups) > pending) {
+    for (size_t i = 0; i < groups.front().size(); ++i) {
+      const Product* lanes[kWarp];
+      for (int lane = 0; lane < kWarp; ++lane) {
+        const auto& own = threads[lane].products.committed;
+        if (own.size() != groups.size() || own.front().size() != groups.front().size()) {
+          Fail("only some lanes of a warp issue a wgmma");
+        }
+        lanes[lane] = &own.front()[i];
+      }
+      Execute(lanes, warp % 4);
+    }
+    for (int lane = 0; lane < kWarp; ++lane) threads[lane].products.committed.pop_front();
+  }
+}
+
+}  // namespace
+
+void IssueProduct(const Product& product) { CurrentThread().products.open.push_back(product); }
+void CommitProducts() { CurrentThread().products.Commit(); }
+
+void WaitProducts(int pending) {
+  MeetWarp("wgmma.wait_group", [pending] { FinishGroups(pending); });
+}
+
+float Widen(u16 bits, bool bfloat16) { return Decode(bits, bfloat16); }
+
+u16 Narrow(float value, bool bfloat16) {
+  if (std::isnan(value)) return 0x7fff;
+  const u32 bits = std::bit_cast<u32>(value);
+  if (bfloat16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const u16 sign = bits >> 16 & 0x8000;
+  const float size = std::fabs(value);
+  if (size >= 65520) return sign | 0x7c00;
+  // Counts units in the last place. A carry out of the fraction raises the exponent.
+  const int exponent = std::max(int(bits >> 23 & 255) - 127, -14);
+  const float units = size * std::bit_cast<float>(u32(127 + 10 - exponent) << 23);
+  return sign | (((exponent + 14) << 10) + int(std::nearbyint(units)));
+}
+
+}  // namespace emulator

@@ -1,0 +1,208 @@
+// The host twin of ffi/kernels/ptx, which documents each function. It shadows that layer on the
+// include path, so the kernels above it build unchanged.
+#pragma once
+
+#include "instructions.h"
+
+#define DEVICE inline
+#define UNROLL
+#define NO_UNROLL
+#define OFFSET_OF __builtin_offsetof
+#define DEFINE_KERNEL(symbol, Kernel)                                                           \
+  extern "C" __attribute__((visibility("default"))) const emulator::Entry symbol = {            \
+      [](const void* arguments) { Kernel::run(*static_cast<const Kernel::Arguments*>(arguments)); }, \
+      sizeof(Kernel::Arguments)};
+
+// thread.cuh
+
+inline int thread_index() { return emulator::ThreadIndex(); }
+inline int block_index() { return emulator::BlockIndex(); }
+inline int block_count() { return emulator::BlockCount(); }
+inline void sync_block() { emulator::SyncBlock(); }
+inline void sync_warp() { emulator::Exchange(0); }
+inline void sync_named(int barrier, int threads) { emulator::NamedBarrier(barrier, threads, true); }
+inline void arrive_named(int barrier, int threads) { emulator::NamedBarrier(barrier, threads, false); }
+
+template <class T>
+T shuffle(T value, int lane) {
+  return __builtin_bit_cast(T, emulator::Exchange(__builtin_bit_cast(u32, value))[lane % kWarp]);
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, thread_index() % kWarp ^ mask);
+}
+
+inline u32 ballot(bool vote) {
+  const u32* votes = emulator::Exchange(vote);
+  u32 bits = 0;
+  for (int lane = 0; lane < kWarp; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
+
+inline bool elect() {
+  sync_warp();
+  return thread_index() % kWarp == 0;
+}
+
+template <int COUNT>
+void shrink_registers() {
+  emulator::SetRegisters(COUNT);
+}
+
+template <int COUNT>
+void grow_registers() {
+  emulator::SetRegisters(COUNT);
+}
+
+// math.cuh
+
+inline float maximum(float a, float b) { return a > b || b != b ? a : b; }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float fast_log2(float x) { return __builtin_log2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+template <class Element>
+u32 pack(float low, float high) {
+  constexpr bool kBrain = is_same<Element, BFloat16>;
+  return emulator::Narrow(low, kBrain) | u32(emulator::Narrow(high, kBrain)) << 16;
+}
+
+template <class Element>
+Vector<float, 2> unpack(u32 pair) {
+  constexpr bool kBrain = is_same<Element, BFloat16>;
+  return {emulator::Widen(pair, kBrain), emulator::Widen(pair >> 16, kBrain)};
+}
+
+// memory.cuh
+
+template <class T>
+struct Global {
+  T* data;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class Value = T>
+  Value load(i64 index) const {
+    return *checked<Value>(index, false);
+  }
+
+  template <class Value>
+  void store(i64 index, Value value) const {
+    *checked<Value>(index, true) = value;
+  }
+
+  T fetch_add(i64 index, T value) const {
+    const T before = load(index);
+    store(index, T(before + value));
+    return before;
+  }
+
+  void add(i64 index, Vector<float, 4> value) const {
+    Vector<float, 4>* sum = checked<Vector<float, 4>>(index, true);
+    for (int i = 0; i < 4; ++i) sum->at[i] += value.at[i];
+  }
+
+  template <class Value>
+  Value* checked(i64 index, bool write, i64 bytes = sizeof(Value)) const {
+    return static_cast<Value*>(
+        emulator::CheckGlobal(data, index * i64(sizeof(T)), bytes, alignof(Value), write));
+  }
+};
+
+template <class Storage>
+Storage& shared_storage() {
+  return *static_cast<Storage*>(emulator::SharedStorage(sizeof(Storage)));
+}
+
+inline u32 shared_address(const void* pointer) { return emulator::SharedAddress(pointer); }
+
+template <class T>
+T load_shared(u32 address) {
+  T value;
+  emulator::LoadShared(address, &value, sizeof(T), alignof(T));
+  return value;
+}
+
+template <class T>
+void store_shared(u32 address, const T& value) {
+  emulator::StoreShared(address, &value, sizeof(T), alignof(T));
+}
+
+template <bool TRANSPOSE>
+void store_matrices(u32 address, const u32* pairs) {
+  emulator::StoreMatrices(address, pairs, TRANSPOSE);
+}
+
+inline void fence_async() { emulator::FenceAsync(); }
+
+// mbarrier.cuh
+
+inline void mbarrier_init(u32 barrier, int arrivals) { emulator::MbarrierInit(barrier, arrivals); }
+inline void mbarrier_arrive(u32 barrier) { emulator::MbarrierArrive(barrier, 0); }
+inline void mbarrier_arrive_expecting(u32 barrier, int bytes) { emulator::MbarrierArrive(barrier, bytes); }
+inline void mbarrier_wait(u32 barrier, u32 parity) { emulator::MbarrierWait(barrier, parity); }
+
+// tma.cuh
+
+inline void prefetch_tensor_map(const TensorMap&) {}
+
+inline void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  const int coordinates[] = {x, y, z, w};
+  emulator::TensorLoad(destination, &map, barrier, 4, coordinates, nullptr);
+}
+
+template <int RANK>
+void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int channel,
+                     const int (&window)[RANK], int image, const int (&tap)[RANK]) {
+  int coordinates[RANK + 2] = {channel};
+  for (int i = 0; i < RANK; ++i) coordinates[i + 1] = window[i];
+  coordinates[RANK + 1] = image;
+  emulator::TensorLoad(destination, &map, barrier, RANK + 2, coordinates, tap);
+}
+
+template <class T>
+void bulk_load(u32 destination, Global<T> source, i64 index, int bytes, u32 barrier) {
+  emulator::BulkLoad(destination, source.template checked<Vector<u32, 4>>(index, false, bytes), bytes,
+                     barrier);
+}
+
+inline void tma_store(const TensorMap& map, u32 source, int x, int y, int z, int w) {
+  const int coordinates[] = {x, y, z, w};
+  emulator::TensorStore(&map, source, 4, coordinates);
+}
+
+inline void bulk_add(Global<float> destination, i64 index, u32 source, int bytes) {
+  emulator::BulkAdd(destination.checked<Vector<float, 4>>(index, true, bytes)->at, source, bytes);
+}
+
+inline void commit_stores() { emulator::CommitStores(); }
+
+template <int PENDING>
+void wait_stores_read() {
+  emulator::WaitStores(PENDING);
+}
+
+// wgmma.cuh
+
+template <class Element, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
+void wgmma(float* d, u64 a, u64 b, bool add) {
+  emulator::IssueProduct({d, nullptr, a, b, N, is_same<Element, BFloat16>, TRANSPOSE_A, TRANSPOSE_B, add});
+}
+
+template <class Element, int N, bool TRANSPOSE_B>
+void wgmma(float* d, const u32* a, u64 b, bool add) {
+  emulator::IssueProduct({d, a, 0, b, N, is_same<Element, BFloat16>, false, TRANSPOSE_B, add});
+}
+
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulator::CommitProducts(); }
+
+template <int PENDING>
+void wgmma_wait() {
+  emulator::WaitProducts(PENDING);
+}
+
+inline void pin(float&) {}
+inline void pin(u32&) {}
