@@ -11,6 +11,11 @@ _OUTBOX_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES  # One panel for each of eight w
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 8
 
+# (blocks, channels) and (warpgroups, blocks, channels). The first of equals wins.
+GEMM_SHAPES = [(1, 256), (2, 128), (1, 320), (1, 192), (2, 64), (1, 128), (1, 64)]
+FILTER_SHAPES = [(2, 1, 256), (2, 2, 128), (3, 2, 128), (2, 1, 320), (3, 1, 192), (3, 1, 128)]
+FILTER_SHAPES += [(2, 1, 128), (3, 3, 64), (2, 2, 64), (2, 1, 64)]
+
 # Per multiprocessor and cycle.
 _MULTIPLY_ADDS = 4096
 _LOADED_BYTES = 40
@@ -66,8 +71,7 @@ def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: in
         tile = steps * _step_cycles(rows, channels, PANEL) + rows * channels / _STORED_BYTES
         return ceil_div(tiles, device.multiprocessors) * tile
 
-    shapes = [(1, 256), (2, 128), (1, 320), (1, 192), (2, 64), (1, 128), (1, 64)]
-    fitting = [shape for shape in shapes if groups == 1 or outputs % shape[1] == 0]
+    fitting = [shape for shape in GEMM_SHAPES if groups == 1 or outputs % shape[1] == 0]
     # A short sum spends more of its time storing, and gains more from outboxes than from stages.
     return gemm_layout(device, *min(fitting, key=cycles), stages=3 if steps <= 8 else 4)
 
@@ -97,9 +101,8 @@ def filter_tiles(
         tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels) + partial_sums
         return ceil_div(tile_count(tiles) * splits, device.multiprocessors) * tile
 
-    shapes = [(2, 1, 256), (2, 2, 128), (3, 2, 128), (2, 1, 320), (3, 1, 192)]
-    shapes += [(3, 1, 128), (2, 1, 128), (3, 3, 64), (2, 2, 64), (2, 1, 64)]
-    layouts = [filter_layout(device, *s) for s in shapes if groups == 1 or outputs % s[2] == 0]
+    fitting = [shape for shape in FILTER_SHAPES if groups == 1 or outputs % shape[2] == 0]
+    layouts = [filter_layout(device, *shape) for shape in fitting]
     candidates = [
         (tiles, max(1, waves * device.multiprocessors // tile_count(tiles)))
         for tiles in layouts

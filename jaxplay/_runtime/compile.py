@@ -1,11 +1,15 @@
 """Compiles kernels with NVRTC."""
 
 import functools
+import logging
+import time
 from types import ModuleType
 from typing import Any
 
 from jaxplay._runtime import cache
 from jaxplay._runtime.kernel import Kernel, headers, headers_digest
+
+_logger = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -22,7 +26,14 @@ def nvrtc_version() -> tuple[int, int] | None:
 def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
     """The kernel's machine code, from memory or disk if it has been compiled before."""
     key = (nvrtc_version(), _options(compute_capability), headers_digest(), kernel.source())
-    return cache.cached(repr(key), lambda: compile_kernel(kernel, compute_capability)[0])
+
+    def build() -> bytes:
+        start = time.perf_counter()
+        image, _ = compile_kernel(kernel, compute_capability)
+        _logger.debug("Compiled %s in %.2f s", kernel.symbol, time.perf_counter() - start)
+        return image
+
+    return cache.cached(repr(key), build)
 
 
 def compile_kernel(kernel: Kernel, compute_capability: tuple[int, int]) -> tuple[bytes, str]:

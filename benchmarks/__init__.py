@@ -1,0 +1,1 @@
+"""jaxplay beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,189 @@
+"""Attention as each library spells it, and the float32 answer that they are checked against."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxplay
+from benchmarks.cases import Attention
+from benchmarks.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
+from jaxplay.backends import cuda
+
+Function = Callable[..., Any]
+
+
+def _refuse(case: Attention, *options: str) -> None:
+    for option in options:
+        if getattr(case, option):
+            raise UnsupportedError(option)
+
+
+def _segment_ids(case: Attention) -> np.ndarray | None:
+    if not case.segments:
+        return None
+    return np.arange(case.queries, dtype=np.int32) // (case.queries // case.segments)
+
+
+def _is_visible(case: Attention, query: Any, key: Any) -> Any:
+    visible = key <= query if case.causal else key >= 0
+    if case.window:
+        visible = visible & (query - key < case.window)
+    if case.segments:
+        span = case.queries // case.segments
+        visible = visible & (query // span == key // span)
+    return visible
+
+
+def _dense_mask(case: Attention) -> jax.Array:
+    return _is_visible(case, jnp.arange(case.queries)[:, None], jnp.arange(case.keys)[None])
+
+
+def _jax_options(case: Attention) -> dict[str, Any]:
+    window = (case.window - 1, 0) if case.window else None
+    return {"is_causal": case.causal, "local_window_size": window}
+
+
+def _jaxplay(case: Attention) -> Function:
+    @cuda.sdpa_kernel([b for b in cuda.SDPBackend if b.value in ("flash", "efficient")])
+    def attend(*arrays: jax.Array) -> jax.Array:
+        return jaxplay.dot_product_attention(
+            *arrays,
+            **_jax_options(case),
+            segment_ids=_segment_ids(case),
+            logits_soft_cap=case.soft_cap,
+            dropout_rate=case.dropout,
+            dropout_key=jax.random.key(0),
+        )
+
+    return attend
+
+
+def _jax_nn(implementation: str, case: Attention) -> Function:
+    _refuse(case, "dropout", "soft_cap")
+    if implementation == "xla" and case.batch * case.heads * case.queries * case.keys > 2**31:
+        raise UnsupportedError("the scores need too much memory")
+
+    def attend(*arrays: jax.Array) -> jax.Array:
+        mask = _dense_mask(case)[None, None] if case.segments else None
+        return jax.nn.dot_product_attention(
+            *arrays, mask=mask, implementation=implementation, **_jax_options(case)
+        )
+
+    return attend
+
+
+def _fa3(case: Attention) -> Function:
+    from flash_attn3_jax import flash_mha
+
+    _refuse(case, "dropout", "soft_cap", "segments", "bias", "value_size")
+    if case.size != 128:
+        raise UnsupportedError("its wheel has head size 128 only")
+    window = (case.window - 1, 0) if case.window else (-1, -1)
+    return functools.partial(flash_mha, is_causal=case.causal, window_size=window)
+
+
+def _tokamax(case: Attention) -> Function:
+    import tokamax
+
+    _refuse(case, "dropout")
+
+    def attend(*arrays: jax.Array) -> jax.Array:
+        mask = _dense_mask(case)[None, None] if case.segments else None
+        return tokamax.dot_product_attention(
+            *arrays, mask=mask, logits_soft_cap=case.soft_cap, **_jax_options(case)
+        )
+
+    return attend
+
+
+def _torch_sdpa(backend: str, case: Attention) -> Function:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    _refuse(case, "soft_cap")
+    mask = torch.from_dlpack(_dense_mask(case)) if case.window or case.segments else None
+
+    def attend(q: Any, k: Any, v: Any, bias: Any = None) -> Any:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return torch.nn.functional.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                mask if bias is None else bias,
+                case.dropout,
+                is_causal=case.causal and mask is None,
+                enable_gqa=case.heads != case.key_heads,
+            )
+
+    return attend
+
+
+def _torch_flex(case: Attention) -> Function:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    if not (case.segments or case.soft_cap or case.dtype == "float32"):
+        raise UnsupportedError("it compiles slowly, so it runs only where PyTorch has nothing fused")
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def capped(score: Any, *_: Any) -> Any:
+        return case.soft_cap * torch.tanh(score / case.soft_cap)
+
+    blocks = create_block_mask(
+        lambda _, __, query, key: _is_visible(case, query, key), None, None, case.queries, case.keys
+    )
+    return functools.partial(
+        torch.compile(flex_attention, dynamic=False),
+        score_mod=capped if case.soft_cap else None,
+        block_mask=blocks,
+        enable_gqa=case.heads != case.key_heads,
+    )
+
+
+IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
+    "jaxplay": _jaxplay,
+    "jax-cudnn": functools.partial(_jax_nn, "cudnn"),
+    "jax-xla": functools.partial(_jax_nn, "xla"),
+    "fa3": _fa3,
+    "tokamax": _tokamax,
+    "torch-flash": functools.partial(_torch_sdpa, "FLASH_ATTENTION"),
+    "torch-cudnn": functools.partial(_torch_sdpa, "CUDNN_ATTENTION"),
+    "torch-efficient": functools.partial(_torch_sdpa, "EFFICIENT_ATTENTION"),
+    "torch-flex": _torch_flex,
+}
+
+
+def contender(name: str, case: Attention, inputs: Sequence[Arrays], train: bool) -> Contender:
+    function = IMPLEMENTATIONS[name](case)
+    if not name.startswith("torch"):
+        return from_jax(function, inputs, train)
+    heads_first = [(0, 2, 1, 3)]
+    return from_torch(function, inputs, train, heads_first * 3 + [(0, 1, 2, 3)] * case.bias + heads_first)
+
+
+def sample(case: Attention, results: Arrays) -> Arrays:
+    """The part of the output, or of an input or its gradient, that the last key head decides."""
+    batch = slice(None) if case.bias else slice(-1, None)  # The bias gradient sums over the batch.
+    group = case.heads // case.key_heads
+    parts = [x[batch, :, -heads:] for x, heads in zip(results, (group, group, 1, 1))]
+    return parts + [bias[:, -group:] for bias in results[4:]]
+
+
+def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Arrays, float]:
+    """The sampled results, and the relative error allowed."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
+        logits = jnp.einsum("btnh,bsh->bnts", q, k[:, :, 0], precision="highest") * case.size**-0.5
+        if case.soft_cap:
+            logits = case.soft_cap * jnp.tanh(logits / case.soft_cap)
+        weights = jax.nn.softmax(jnp.where(_dense_mask(case), logits + bias, -jnp.inf))
+        return jnp.einsum("bnts,bsh->btnh", weights, v[:, :, 0], precision="highest")
+
+    cotangent, *inputs = (x.astype(np.float32) for x in sample(case, [arrays[-1], *arrays[:-1]]))
+    # Each library draws its own dropout mask, whose noise is sqrt(rate / (1 - rate)) of the signal.
+    allowed = 0.02 + 1.25 * (case.dropout / (1 - case.dropout)) ** 0.5
+    return from_jax(attend, [[*inputs, cotangent]], train).results(), allowed

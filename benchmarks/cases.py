@@ -1,0 +1,163 @@
+"""The suite. Dense cases are the ones every library tunes for; irregular ones are the rest."""
+
+import dataclasses
+import math
+
+# What an H200 reaches on a large matrix product and on a copy.
+FLOPS_PER_SECOND = {"bfloat16": 798e12, "float16": 798e12, "float32": 400e12}
+BYTES_PER_SECOND = 4.24e12
+
+
+def _floor(flops: float, elements: int, dtype: str) -> float:
+    moved = elements * (4 if dtype == "float32" else 2)
+    return 1e6 * max(flops / FLOPS_PER_SECOND[dtype], moved / BYTES_PER_SECOND)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    name: str
+    group: str
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    size: int
+    causal: bool = False
+    dtype: str = "bfloat16"
+    value_size: int | None = None
+    dropout: float = 0.0
+    window: int | None = None  # Keys, counting the query's own.
+    segments: int | None = None
+    soft_cap: float | None = None
+    bias: bool = False
+
+    operation = "attention"
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return ("fwd",) if self.queries == 1 else ("fwd", "train")
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        shapes = [
+            (self.batch, self.queries, self.heads, self.size),
+            (self.batch, self.keys, self.key_heads, self.size),
+            (self.batch, self.keys, self.key_heads, self.value_size or self.size),
+        ]
+        return shapes + [(1, self.heads, self.queries, self.keys)] * self.bias
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.queries, self.heads, self.value_size or self.size)
+
+    def floor(self, mode: str) -> float:
+        """In microseconds. Only visible scores count."""
+        scores = self.queries * self.keys
+        if self.causal:
+            span = self.keys // (self.segments or 1)
+            scores = sum(min(i % span + 1, self.window or span) for i in range(self.queries))
+        flops = 2 * self.batch * self.heads * scores * (self.size + self.result_shape[-1])
+        elements = sum(map(math.prod, [*self.shapes, self.result_shape]))
+        return _floor(flops, elements, self.dtype) * (3.5 if mode == "train" else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv:
+    name: str
+    group: str
+    batch: int
+    size: tuple[int, ...]
+    inputs: int
+    outputs: int
+    taps: tuple[int, ...]
+    dtype: str = "bfloat16"
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    pad: str = "half"  # Of the filter's reach; or "causal" or "valid".
+
+    operation = "conv"
+    modes = ("fwd", "train")
+
+    @property
+    def padding(self) -> list[tuple[int, int]]:
+        reaches = [(taps - 1) * self.dilation for taps in self.taps]
+        return [
+            {"half": (r // 2, r // 2), "causal": (r, 0), "valid": (0, 0)}[self.pad] for r in reaches
+        ]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [
+            (self.batch, *self.size, self.inputs),
+            (*self.taps, self.inputs // self.groups, self.outputs),
+        ]
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        positions = (
+            (size + sum(pad) - (taps - 1) * self.dilation - 1) // self.stride + 1
+            for size, pad, taps in zip(self.size, self.padding, self.taps)
+        )
+        return (self.batch, *positions, self.outputs)
+
+    @property
+    def is_long(self) -> bool:
+        """Long filters take an FFT, whose arithmetic is negligible."""
+        return max(self.taps) > 256
+
+    def floor(self, mode: str) -> float:
+        """In microseconds."""
+        flops = 2 * math.prod(self.result_shape) * math.prod(self.shapes[1][:-1])
+        elements = sum(map(math.prod, [*self.shapes, self.result_shape]))
+        floor = _floor(0 if self.is_long else flops, elements, self.dtype)
+        return floor * (3 if mode == "train" else 1)
+
+
+Case = Attention | Conv
+DENSE, IRREGULAR = "dense", "irregular"
+
+CASES: list[Case] = [
+    Attention("d128-1k", DENSE, 16, 1024, 1024, 16, 16, 128),
+    Attention("d128-1k-causal", DENSE, 16, 1024, 1024, 16, 16, 128, True),
+    Attention("d128-4k", DENSE, 4, 4096, 4096, 16, 16, 128),
+    Attention("d128-4k-causal", DENSE, 4, 4096, 4096, 16, 16, 128, True),
+    Attention("d128-16k", DENSE, 1, 16384, 16384, 16, 16, 128),
+    Attention("d128-16k-causal", DENSE, 1, 16384, 16384, 16, 16, 128, True),
+    Attention("d64-4k", DENSE, 4, 4096, 4096, 32, 32, 64),
+    Attention("d64-4k-causal", DENSE, 4, 4096, 4096, 32, 32, 64, True),
+    Attention("d256-4k-causal", DENSE, 4, 4096, 4096, 8, 8, 256, True),
+    Attention("llama-gqa-8k", DENSE, 2, 8192, 8192, 32, 8, 128, True),
+    Attention("gpt2-dropout", IRREGULAR, 32, 1024, 1024, 12, 12, 64, True, dropout=0.1),
+    Attention("vit-197", IRREGULAR, 256, 197, 197, 12, 12, 64),
+    Attention("cross-77", IRREGULAR, 16, 4096, 77, 8, 8, 40),
+    Attention("window-1k-of-8k", IRREGULAR, 2, 8192, 8192, 32, 8, 128, True, window=1024),
+    Attention("packed-8-docs", IRREGULAR, 2, 8192, 8192, 32, 8, 128, True, segments=8),
+    Attention("softcap-4k", IRREGULAR, 4, 4096, 4096, 16, 8, 128, True, soft_cap=50.0),
+    Attention("t5-bias", IRREGULAR, 16, 1024, 1024, 12, 12, 64, bias=True),
+    Attention("mla-192-128", IRREGULAR, 2, 4096, 4096, 32, 32, 192, True, value_size=128),
+    Attention("f32-2k", IRREGULAR, 8, 2048, 2048, 16, 16, 64, True, "float32"),
+    Attention("decode-b32-8k", IRREGULAR, 32, 1, 8192, 32, 8, 128),
+    Attention("decode-b1-128k", IRREGULAR, 1, 1, 131072, 32, 8, 128),
+    Conv("resnet-3x3-64", DENSE, 256, (56, 56), 64, 64, (3, 3)),
+    Conv("resnet-3x3-128", DENSE, 256, (28, 28), 128, 128, (3, 3)),
+    Conv("resnet-3x3-256", DENSE, 256, (14, 14), 256, 256, (3, 3)),
+    Conv("resnet-3x3-s2", DENSE, 256, (56, 56), 128, 128, (3, 3), stride=2),
+    Conv("resnet-1x1", DENSE, 256, (28, 28), 512, 128, (1, 1)),
+    Conv("unet-3x3-320", DENSE, 16, (64, 64), 320, 320, (3, 3)),
+    Conv("resnet-3x3-128-f32", DENSE, 256, (28, 28), 128, 128, (3, 3), "float32"),
+    Conv("whisper-1d", DENSE, 32, (3000,), 128, 1280, (3,), "float16"),
+    Conv("video-3d-128", DENSE, 4, (16, 64, 64), 128, 128, (3, 3, 3), "float16"),
+    Conv("resnet-stem", IRREGULAR, 256, (224, 224), 3, 64, (7, 7), stride=2),
+    Conv("resnext-g32", IRREGULAR, 256, (28, 28), 256, 256, (3, 3), groups=32),
+    Conv("mobilenet-dw3", IRREGULAR, 256, (56, 56), 144, 144, (3, 3), groups=144),
+    Conv("convnext-dw7", IRREGULAR, 256, (56, 56), 96, 96, (7, 7), groups=96),
+    Conv("replk-dw31", IRREGULAR, 64, (56, 56), 128, 128, (31, 31), groups=128),
+    Conv("mamba-causal-dw4", IRREGULAR, 8, (4096,), 4096, 4096, (4,), groups=4096, pad="causal"),
+    Conv("conformer-dw31", IRREGULAR, 64, (1500,), 512, 512, (31,), groups=512),
+    Conv("wavenet-dilated", IRREGULAR, 16, (16000,), 128, 256, (2,), dilation=64, pad="causal"),
+    Conv("filterbank-50x1x15", IRREGULAR, 512, (16000,), 1, 15, (50,), "float16", pad="valid"),
+    Conv("unet3d-32", IRREGULAR, 2, (128, 128, 128), 32, 32, (3, 3, 3), "float16"),
+    Conv("long-causal-4k", IRREGULAR, 8, (4096,), 768, 768, (4096,), groups=768, pad="causal"),
+]

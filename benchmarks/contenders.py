@@ -1,0 +1,72 @@
+"""One implementation of one case, ready to be checked and timed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+Arrays = Sequence[jax.Array]
+
+
+class UnsupportedError(Exception):
+    """The implementation has no way to express the case."""
+
+
+@dataclasses.dataclass
+class Contender:
+    run: Callable[[], Any]  # Queues one call for each set of inputs.
+    wait: Callable[[Any], Any]
+    results: Callable[[], Arrays]  # For the first set: the output, then any gradients.
+    scratch_bytes: int | None = None
+
+
+def from_jax(function: Callable[..., jax.Array], inputs: Sequence[Arrays], train: bool) -> Contender:
+    """Each set of inputs ends with the output's cotangent."""
+
+    def one(*arrays: jax.Array) -> Arrays:
+        if not train:
+            return [function(*arrays[:-1])]
+        output, pull_back = jax.vjp(function, *arrays[:-1])
+        return [output, *pull_back(arrays[-1])]
+
+    compiled = jax.jit(lambda sets: [one(*arrays) for arrays in sets]).lower(inputs).compile()
+    return Contender(
+        run=lambda: compiled(inputs),
+        wait=jax.block_until_ready,
+        results=lambda: compiled(inputs)[0],
+        scratch_bytes=compiled.memory_analysis().temp_size_in_bytes,
+    )
+
+
+def from_torch(
+    function: Callable[..., Any],
+    inputs: Sequence[Arrays],
+    train: bool,
+    orders: Sequence[Sequence[int]],
+    arrange: Callable[[Any], Any] = lambda tensor: tensor,
+) -> Contender:
+    """`orders` permutes each array into PyTorch's axes, and `arrange` then sets its memory layout."""
+    import torch
+
+    sets = [
+        [arrange(torch.from_dlpack(x).permute(*order)) for x, order in zip(arrays, orders)]
+        for arrays in jax.block_until_ready(inputs)
+    ]
+    for tensors in sets:
+        for tensor in tensors[:-1]:
+            tensor.requires_grad_(train)
+
+    def one(tensors: Sequence[Any]) -> list[Any]:
+        output = function(*tensors[:-1])
+        return [output, *(torch.autograd.grad(output, tensors[:-1], tensors[-1]) if train else ())]
+
+    def results() -> Arrays:
+        tensors = [
+            tensor.detach().permute(*map(order.index, range(len(order)))).contiguous()
+            for tensor, order in zip(one(sets[0]), [orders[-1], *orders])
+        ]
+        torch.cuda.synchronize()
+        return [jax.dlpack.from_dlpack(tensor) for tensor in tensors]
+
+    return Contender(lambda: [one(s) for s in sets], lambda _: torch.cuda.synchronize(), results)

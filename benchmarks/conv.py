@@ -1,0 +1,118 @@
+"""Convolution as each library spells it, and the answer that they are checked against."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxplay
+from benchmarks.cases import Conv
+from benchmarks.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
+from jaxplay.backends import cuda
+
+Function = Callable[..., Any]
+
+
+def _automatic(case: Conv) -> Function:
+    if case.is_long:
+        raise UnsupportedError("XLA takes minutes over a filter this long")
+    return _jaxplay_conv(case)
+
+
+def _jaxplay_conv(case: Conv) -> Function:
+    options = {"stride": case.stride, "dilation": case.dilation, "groups": case.groups}
+    return functools.partial(jaxplay.conv, padding=case.padding, **options)
+
+
+def _kernels_only(case: Conv) -> Function:
+    own = [backend for backend in cuda.ConvBackend if backend != cuda.ConvBackend.XLA]
+    return cuda.conv_kernel(own)(_jaxplay_conv(case))
+
+
+def _lax(case: Conv) -> Function:
+    if case.is_long:
+        raise UnsupportedError("it takes minutes over a filter this long")
+    axes = "DHW"[-len(case.size) :]
+    return functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=[case.stride] * len(axes),
+        padding=case.padding,
+        rhs_dilation=[case.dilation] * len(axes),
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=case.groups,
+    )
+
+
+def _by_hand(case: Conv) -> Function:
+    if len(case.size) > 1 or not 1 < case.groups == case.inputs == case.outputs:
+        raise UnsupportedError("it is for depthwise 1-D filters")
+    (length,), (taps,) = case.size, case.taps
+
+    def shifted(x: jax.Array, w: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, [(0, 0), *case.padding, (0, 0)]).astype(np.float32)
+        terms = (padded[:, i : i + length] * w[i].astype(np.float32) for i in range(taps))
+        return sum(terms).astype(x.dtype)
+
+    def by_fft(x: jax.Array, w: jax.Array) -> jax.Array:
+        signal = jnp.fft.rfft(x.astype(np.float32), 2 * length, axis=1)
+        response = jnp.fft.rfft(w[::-1, 0].astype(np.float32), 2 * length, axis=0)
+        return jnp.fft.irfft(signal * response[None], axis=1)[:, :length].astype(x.dtype)
+
+    return by_fft if case.is_long else shifted
+
+
+def _torch(case: Conv) -> Function:
+    import torch
+
+    if case.is_long:
+        raise UnsupportedError("it takes minutes over a filter this long")
+    torch.backends.cudnn.benchmark = True
+    convolve = getattr(torch.nn.functional, f"conv{len(case.size)}d")
+    options = (case.stride, [before for before, _ in case.padding], case.dilation, case.groups)
+    if len(case.size) == 1:  # Only 2-D and 3-D have a channels-last format.
+        options = ((1, case.stride), (0, case.padding[0][0]), (1, case.dilation), case.groups)
+
+        def as_2d(x: Any, w: Any) -> Any:
+            y = torch.nn.functional.conv2d(x[:, :, None], w[:, :, None], None, *options)
+            return y[:, :, 0, : case.result_shape[1]]  # Causal padding was added on both sides.
+
+        return as_2d
+    return lambda x, w: convolve(x, w, None, *options)
+
+
+IMPLEMENTATIONS: dict[str, Callable[[Conv], Function]] = {
+    "jaxplay": _kernels_only,
+    "jaxplay-auto": _automatic,
+    "lax.conv": _lax,
+    "jnp-by-hand": _by_hand,
+    "torch-nchw": _torch,
+    "torch-nhwc": _torch,
+}
+
+
+def contender(name: str, case: Conv, inputs: Sequence[Arrays], train: bool) -> Contender:
+    function = IMPLEMENTATIONS[name](case)
+    if not name.startswith("torch"):
+        return from_jax(function, inputs, train)
+
+    def arrange(tensor: Any) -> Any:
+        if name == "torch-nchw":
+            return tensor.contiguous()
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    rank = len(case.size)
+    data, taps = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+    return from_torch(function, inputs, train, [data, taps, data], arrange)
+
+
+def sample(case: Conv, results: Arrays) -> Arrays:
+    return results
+
+
+def expected(case: Conv, arrays: Arrays, train: bool) -> tuple[Arrays, float]:
+    """XLA's results, and the relative error allowed."""
+    function = _by_hand(case) if case.is_long else _lax(case)
+    return from_jax(function, [arrays], train).results(), 0.02

@@ -1,0 +1,71 @@
+"""Random sizes and masks, above all at tile edges, on a fixed list of kernel variants."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.attention.oracle import check_contract, inputs_of
+
+pytestmark = pytest.mark.kernel
+
+# (type, head size, value size). Together they take every branch on a kernel's configuration.
+VARIANTS = [
+    (jnp.bfloat16, 64, 64),
+    (np.float16, 40, 72),
+    (jnp.bfloat16, 128, 128),
+    (jnp.bfloat16, 192, 128),
+    (np.float16, 256, 256),
+]
+TILES = (16, 64, 80, 112, 128, 192, 256, 384)
+lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(1, 400)
+
+
+def variant_id(variant):
+    return f"{np.dtype(variant[0])}-{variant[1]}-{variant[2]}"
+
+
+@st.composite
+def calls(draw):
+    key_heads = draw(st.integers(1, 2))
+    sizes = {
+        "batch": draw(st.integers(1, 2)),
+        "queries": draw(lengths),
+        "keys": draw(lengths),
+        "heads": key_heads * draw(st.integers(1, 3)),
+        "key_heads": key_heads,
+    }
+    options = {}
+    if draw(st.booleans()):
+        side = st.none() | st.just(0) | lengths
+        options = {
+            "is_causal": draw(st.booleans()),
+            "query_offset": draw(st.sampled_from([0, 0, 1, -1])) * draw(lengths),
+            "local_window_size": (draw(side), draw(side)),
+        }
+    return sizes, options
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
+@settings(max_examples=12)
+@given(call=calls())
+def test_random_calls(variant, call):
+    dtype, size, value_size = variant
+    sizes, options = call
+    check_contract("flash", inputs_of(dtype, size=size, value_size=value_size, **sizes), options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
+def test_ragged_causal_tiles(variant):
+    dtype, size, value_size = variant
+    inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
+    check_contract("flash", inputs, {"is_causal": True})
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("size", [32, 128, 256])
+def test_more_tiles_than_multiprocessors(size, causal):
+    inputs = inputs_of(jnp.bfloat16, 5, 130, 130, heads=29, key_heads=29, size=size)
+    check_contract("flash", inputs, {"is_causal": causal})

@@ -1,0 +1,57 @@
+import contextlib
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+
+import hypothesis
+import jax
+import pytest
+
+from jaxplay._runtime import compile, select
+from jaxplay.backends import cuda
+from tests.emulator import emulate
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="run the kernels on the CPU emulator")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate"):
+        jax.config.update("jax_platforms", "cpu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` takes every test that a GPU can run; those that the emulator can run say `kernel`."""
+    for item in items:
+        if item.get_closest_marker("kernel"):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def _device_for_marks(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    emulating = request.config.getoption("--emulate")
+    context = contextlib.nullcontext()
+    if emulating and marks & {"kernel", "emulator"}:
+        context = emulate()
+    elif "emulator" in marks:
+        pytest.skip("needs --emulate")
+    elif "gpu" in marks and not cuda.is_flash_attention_available():
+        pytest.skip("needs a Hopper GPU" + " or --emulate" * ("kernel" in marks))
+    elif "nvrtc" in marks and compile.nvrtc_version() is None:
+        pytest.skip("needs NVRTC")
+    with context:
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    select._warned.clear()

@@ -1,0 +1,98 @@
+"""Random geometry on each tile shape that the cost model can pick."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxplay
+from jaxplay._conv import tiles
+from tests.conv.oracle import check_contract
+from tests.helpers import normal
+
+pytestmark = pytest.mark.kernel
+
+# (spatial axes, shape of the forward's and the input gradient's tiles, of the filter gradient's)
+VARIANTS = [
+    (1 + i % 3, tiles.GEMM_SHAPES[i % len(tiles.GEMM_SHAPES)], shape)
+    for i, shape in enumerate(tiles.FILTER_SHAPES)
+]
+
+
+@contextlib.contextmanager
+def only_tiles(gemm, filter):
+    with mock.patch.multiple(tiles, GEMM_SHAPES=[gemm], FILTER_SHAPES=[filter]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_with_other_tiles():
+    jax.clear_caches()
+
+
+@st.composite
+def geometries(draw, rank):
+    longest = {1: 300, 2: 18, 3: 7}[rank]
+    channels = st.sampled_from([8, 56, 64, 72, 128, 136, 200, 264, 328]) | st.integers(1, 40)
+    inputs, outputs = draw(channels), draw(channels)
+
+    def per_axis(strategy):
+        return [draw(strategy) for _ in range(rank)]
+
+    taps, dilation = per_axis(st.integers(1, 3)), per_axis(st.sampled_from([1, 1, 2, 3]))
+    padding = per_axis(st.tuples(st.integers(-1, 3), st.integers(-1, 3)))
+    sizes = [
+        max(draw(st.integers(1, longest)), (t - 1) * d + 1 - sum(pad))
+        for t, d, pad in zip(taps, dilation, padding)
+    ]
+    stride = per_axis(st.integers(1, 3)) if draw(st.booleans()) else 1
+    shapes = (draw(st.integers(1, 3)), *sizes, inputs), (*taps, inputs, outputs)
+    return shapes, {"stride": stride, "dilation": dilation, "padding": padding}
+
+
+@pytest.mark.parametrize(("rank", "gemm", "filter"), VARIANTS, ids=str)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_random_geometry(rank, gemm, filter, data):
+    shapes, geometry = data.draw(geometries(rank))
+    with only_tiles(gemm, filter):
+        check_contract("implicit_gemm", *shapes, jnp.bfloat16, **geometry)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("rank", "gemm", "filter"), VARIANTS[:3], ids=str)
+def test_ragged_tiles(rank, gemm, filter, stride):
+    x = (3, *{1: (301,), 2: (17, 19), 3: (5, 7, 9)}[rank], 136)
+    w, padding = (*[3] * rank, 136, 72), [(1, 2)] * rank
+    with only_tiles(gemm, filter):
+        check_contract("implicit_gemm", x, w, jnp.bfloat16, stride=stride, padding=padding)
+
+
+def test_more_tiles_than_multiprocessors():
+    x, w = (40, 33, 33, 64), (2, 2, 64, 128)
+    check_contract("implicit_gemm", x, w, np.float16, padding=[(1, 0), (0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "geometry"),
+    [
+        ((1, 40000, 8), (2, 8, 8), dict(dilation=32768, padding=[(32768, 0)])),
+        ((1, 140, 3, 8), (2, 1, 8, 8), dict(dilation=(128, 1), padding=[(128, 0), (0, 0)])),
+        ((1, 3, 300, 8), (1, 2, 8, 8), dict(dilation=(1, 255), padding=[(0, 0), (128, 127)])),
+        ((1, 40, 2, 2, 8), (2, 1, 1, 8, 8), dict(dilation=31, padding=[(16, 15), (0, 0), (0, 0)])),
+    ],
+)
+def test_the_limits_of_im2col(x, w, geometry):
+    check_contract("implicit_gemm", x, w, jnp.bfloat16, **geometry)
+
+
+def test_the_filter_gradient_repeats_bit_for_bit():
+    x, w = normal([(8, 500, 64), (3, 64, 64)], np.float16)
+    gradient = jax.jit(jax.grad(lambda w: jaxplay.conv(x, w, implementation="implicit_gemm").sum()))
+    np.testing.assert_array_equal(gradient(w), gradient(w))

@@ -1,0 +1,78 @@
+"""Inputs, gradients and the error bound that the contract suites share."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+
+def on_kernel(*values, **keywords):
+    """A parameter that needs a GPU or the emulator."""
+    return pytest.param(*values, marks=pytest.mark.kernel, **keywords)
+
+
+def normal(shapes, dtype, seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def with_gradients(function, inputs, cotangent):
+    """The output, then the gradient of each input, in one jitted call."""
+
+    def run(inputs, cotangent):
+        output, pull_back = jax.vjp(function, *inputs)
+        return *jax.tree.leaves(output), *pull_back(cotangent)
+
+    return [np.asarray(x) for x in jax.jit(run)(list(inputs), cotangent)]
+
+
+def on_cpu():
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def assert_as_accurate(got, exact, plain, names, dtype):
+    """Each result errs by at most twice what plain `jnp` does in the same type, in the mean, and
+    by three times at its worst element. One rounding of the result is allowed on top, because a
+    tiny plain run may be exact by luck."""
+    rounding = float(jax.numpy.finfo(dtype).eps)
+    assert len(got) == len(exact) == len(plain) == len(names)
+    for name, ours, truth, theirs in zip(names, got, exact, plain):
+        assert ours.shape == truth.shape, name
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        finite = np.isfinite(truth)
+        np.testing.assert_array_equal(ours[~finite], truth[~finite], err_msg=name)
+        if not finite.any():
+            continue
+        ours, truth, theirs = ours[finite], truth[finite], theirs[finite]
+        for measure, factor in ((_root_mean_square, 2), (_largest, 3)):
+            bound = factor * measure(theirs - truth) + rounding * measure(truth) + 1e-5
+            error = measure(ours - truth)
+            assert error <= bound, f"{name}: {measure.__name__} error {error:.3g} > {bound:.3g}"
+
+
+def _root_mean_square(x):
+    return np.sqrt(np.mean(x**2))
+
+
+def _largest(x):
+    return np.max(np.abs(x))
+
+
+def assert_close(got, wanted, tolerance):
+    """For two runs of one formula. The error is relative to each array's norm."""
+    got, wanted = jax.tree.leaves(got), jax.tree.leaves(wanted)
+    assert len(got) == len(wanted) > 0
+    for a, b in zip(got, wanted):
+        assert a.shape == b.shape
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
+
+
+def lower_for_cuda(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def kernel_calls(lowered):
+    """The targets of jaxplay's custom calls."""
+    return sorted(re.findall(r'custom_call_target="(jaxplay_\w+)"', lowered.as_text("hlo")))
