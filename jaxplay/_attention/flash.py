@@ -61,7 +61,6 @@ class ForwardTiles:
     keys: int
     stages: int
     query_stages: int
-    overlap: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,22 +68,19 @@ class BackwardTiles:
     queries: int
     keys: int
     stages: int
-    turns: int = 0
-    direct: bool = False
-    overlap: bool = True
 
 
 def forward_tiles(size: int, masked: bool) -> ForwardTiles:
     if size <= 64:
         return ForwardTiles(warpgroups=3, keys=128, stages=3, query_stages=2)
     if size <= 128:
-        return ForwardTiles(warpgroups=2, keys=128, stages=2, query_stages=2)
+        return ForwardTiles(warpgroups=2, keys=128 if masked else 160, stages=2, query_stages=2)
     if size <= 192:
         return ForwardTiles(warpgroups=2, keys=112, stages=2, query_stages=1)
-    return ForwardTiles(warpgroups=2, keys=80, stages=2, query_stages=1)
+    return ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
 
 
-def backward_tiles(size: int, masked: bool) -> BackwardTiles:
+def backward_tiles(size: int) -> BackwardTiles:
     if size <= 64:
         return BackwardTiles(queries=128, keys=128, stages=2)
     if size <= 128:
@@ -228,7 +224,7 @@ def backward(
     log_sum_exp_gradient: jax.Array | None = None,
 ) -> Operands:
     call = _Call(x, spec, policy)
-    plan, tiles = call.plan, backward_tiles(call.widest, call.masked)
+    plan, tiles = call.plan, backward_tiles(call.widest)
     cotangent = plan.operand(output_gradient, call.order)
     gradients = [call.like(buffer) for buffer in (call.query, call.key, call.value)]
 

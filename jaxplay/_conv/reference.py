@@ -1,6 +1,8 @@
 """The `xla` back end: `lax.conv_general_dilated` and its transposes."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,43 @@ from jax import lax
 
 from jaxplay._conv.spec import Policy, Problem, Role
 
+Forward = Callable[[Problem, Policy, jax.Array, jax.Array], jax.Array]
 
-def convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:
-    """The forward, in the types that `lax` gives it."""
+
+def product(problem: Problem, policy: Policy, a: jax.Array, b: jax.Array) -> jax.Array:
+    shape = problem.shape(problem.role)
+    if 0 in (*a.shape, *b.shape, *shape):
+        return jnp.zeros(shape, problem.result_dtype)
+
+    # cuDNN accumulates 16-bit operands in float32. Other platforms need not.
+    dtype = problem.result_dtype
+    wide = np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+    return lax.platform_dependent(
+        a,
+        b,
+        cuda=functools.partial(_solve, _convolve, dtype if dtype == a.dtype else wide, problem, policy),
+        default=functools.partial(_solve, _convolve_cropped, wide, problem, policy),
+    )
+
+
+def _solve(
+    forward: Forward, dtype: np.dtype, problem: Problem, policy: Policy, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    """Computes the product in `dtype`, by running `forward` or its transpose."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        a, b = a.astype(dtype), b.astype(dtype)
+    if problem.role == Role.OUTPUT:
+        return forward(problem, policy, a, b).astype(problem.result_dtype)
+
+    def linear(unknown: jax.Array) -> jax.Array:
+        x, w = (unknown, a) if problem.role == Role.INPUT else (a, unknown)
+        return forward(problem, policy, x, w)
+
+    unknown = jnp.zeros_like(a, shape=problem.shape(problem.role))
+    return jax.linear_transpose(linear, unknown)(b)[0].astype(problem.result_dtype)
+
+
+def _convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:
     rank = len(problem.axes)
     data = (0, rank + 1, *range(1, rank + 1))
     return lax.conv_general_dilated(
@@ -24,41 +60,27 @@ def convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> ja
         dimension_numbers=lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data),
         feature_group_count=problem.groups,
         precision=policy.precision,
-        preferred_element_type=problem.result_dtype if _is_exact(problem.dtype) else None,
+        preferred_element_type=None if jnp.issubdtype(x.dtype, jnp.inexact) else problem.result_dtype,
     )
 
 
-def _is_exact(dtype: np.dtype) -> bool:
-    return not jnp.issubdtype(dtype, jnp.inexact)
+def _convolve_cropped(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Keeps negative padding out of the convolution and its transposes.
 
-
-def product(problem: Problem, policy: Policy, a: jax.Array, b: jax.Array) -> jax.Array:
-    shape = problem.shape(problem.role)
-    if 0 in (*a.shape, *b.shape, *shape):
-        return jnp.zeros(shape, problem.result_dtype)
-    if _is_exact(problem.dtype):
-        return convolve(problem, policy, a, b)
-
-    def in_type(dtype: np.dtype, a: jax.Array, b: jax.Array) -> jax.Array:
-        return _solve(problem, policy, a.astype(dtype), b.astype(dtype)).astype(problem.result_dtype)
-
-    widest = max(problem.dtype, problem.result_dtype, key=lambda dtype: dtype.itemsize)
-    if widest.itemsize >= 4:
-        return in_type(widest, a, b)
-    # cuDNN accumulates 16-bit operands in float32. Other platforms need not.
-    wide = functools.partial(in_type, np.dtype(np.float32))
-    if problem.dtype != problem.result_dtype:
-        return wide(a, b)
-    return lax.platform_dependent(a, b, cuda=functools.partial(in_type, widest), default=wide)
-
-
-def _solve(problem: Problem, policy: Policy, a: jax.Array, b: jax.Array) -> jax.Array:
-    if problem.role == Role.OUTPUT:
-        return convolve(problem, policy, a, b)
-
-    def forward(unknown: jax.Array) -> jax.Array:
-        x, w = (unknown, a) if problem.role == Role.INPUT else (a, unknown)
-        return convolve(problem, policy, x, w)
-
-    unknown = jnp.zeros_like(a, shape=problem.shape(problem.role))
-    return jax.linear_transpose(forward, unknown)(b)[0]
+    Up to jax 0.11, XLA's CPU convolution gives wrong numbers when it both crops and pads.
+    """
+    if any(jax.export.is_symbolic_dim(size) for size in (*x.shape[1:-1], *w.shape[:-2])):
+        return _convolve(problem, policy, x, w)
+    edges, axes = [], []
+    for axis in problem.axes:
+        before = axis.padding[0]
+        read = (axis.positions - 1) * axis.stride + axis.reach
+        after = read - before - ((axis.size - 1) * axis.input_dilation + 1)
+        if 0 <= before < axis.reach and 0 <= after < axis.reach:
+            edges.append((0, 0, 0))
+            axes.append(axis._replace(padding=(before, after)))
+        else:
+            edges.append((before, after, axis.input_dilation - 1))
+            axes.append(axis._replace(size=read, padding=(0, 0), input_dilation=1))
+    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    return _convolve(dataclasses.replace(problem, axes=tuple(axes)), policy, x, w)

@@ -17,8 +17,8 @@ FILTER_SHAPES = [(2, 1, 256), (2, 2, 128), (3, 2, 128), (2, 1, 320), (3, 1, 192)
 FILTER_SHAPES += [(2, 1, 128), (3, 3, 64), (2, 2, 64), (2, 1, 64)]
 
 # Per multiprocessor and cycle.
-_MULTIPLY_ADDS = 4096
-_LOADED_BYTES = 40
+_MULTIPLY_ADDS = 2048
+_LOADED_BYTES = 50
 _STORED_BYTES = 16
 
 

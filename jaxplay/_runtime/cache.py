@@ -12,14 +12,14 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 _logger = logging.getLogger("jaxplay")
 _CHECKSUM_BYTES = 32
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("JAXPLAY_CACHE_DIR") or platformdirs.user_cache_dir("jaxplay"))
+    """Follows the XDG convention, since kernels are compiled on Linux only."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("JAXPLAY_CACHE_DIR") or Path(user_cache, "jaxplay"))
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

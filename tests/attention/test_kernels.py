@@ -18,7 +18,7 @@ VARIANTS = [
     (jnp.bfloat16, 192, 128),
     (np.float16, 256, 256),
 ]
-TILES = (16, 64, 80, 112, 128, 192, 256, 384)
+TILES = (16, 64, 112, 128, 160, 192, 256, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(1, 400)
 
 

@@ -17,7 +17,7 @@ struct AttentionBackward {
   using Arguments = BackwardArguments;
   using Storage = BackwardStorage<Config>;
   using Layout = typename Storage::Layout;
-  using Block = Roles<2, 24>;
+  using Block = Roles<2, Storage::kWide ? 40 : 24>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
   static constexpr bool kWide = Storage::kWide;
@@ -38,7 +38,6 @@ struct AttentionBackward {
     Slot<1> key_slot;
     Slot<Config::stages> query_slot;
     Slot<Storage::kScoreStages> score_slot;
-    Turns<2> turns{warpgroup};
     float scale;
     int scratch_tile;  // Of the newest step.
     PackedFragment<kOwnQueries> weights, score_gradients;
@@ -66,7 +65,6 @@ struct AttentionBackward {
         store_tile();
       }
       wait_warp_stores<0>();
-      turns.finish();
     }
 
     // Each kind of step returns whether it was the last of its key tile.
@@ -80,13 +78,11 @@ struct AttentionBackward {
       shared.scores[score_slot.stage()].write_transposed(score_gradients, 0, warp_key);
       shared.score_ring.publish(score_slot);
 
-      if (Config::turns == 2) turns.take();
       if constexpr (HAS_PREVIOUS) multiply_query_gradient(score_slot.previous(), warpgroup);
       begin_products(weights, score_gradients, key_gradient, value_gradient);
       multiply<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
       multiply<Element>(key_gradient, score_gradients, shared.queries[stage].columns(), true);
       commit_products();
-      if (Config::turns == 2) turns.pass();
       if constexpr (HAS_PREVIOUS) {
         finish_products<1>(query_gradient);
         shared.score_ring.release(score_slot.previous());
@@ -133,7 +129,6 @@ struct AttentionBackward {
       const int stage = query_slot.stage();
       Fragment<kOwnQueries> scores, gradients;
       shared.query_ring.wait(query_slot);
-      if (Config::turns == 1 || Config::turns == 2) turns.take();
       begin_products();
       multiply<Element, Config::head_size>(scores, shared.keys.rows(first_key),
                                            shared.queries[stage].rows(first_query), false);
@@ -141,7 +136,6 @@ struct AttentionBackward {
       multiply<Element, Config::value_size>(gradients, shared.values.rows(first_key),
                                             shared.output_gradients[stage].rows(first_query), false);
       commit_products();
-      if (Config::turns == 1 || Config::turns == 2) turns.pass();
 
       const Step step = shared.steps[stage].load();
       const int flags = uniform(step.flags);
@@ -159,7 +153,7 @@ struct AttentionBackward {
       });
 
       scores.pin();
-      if (Config::overlap) shared.query_ring.wait(query_slot);
+      shared.query_ring.hold_back_products(query_slot);
       finish_products<0>(gradients);
       for_each_with_column(statistics.delta,
                            [&](int i, float delta) { gradients[i] = scores[i] * (gradients[i] - delta); });
@@ -190,18 +184,18 @@ struct AttentionBackward {
     DEVICE void add_query_gradient(int tile, int piece) {
       const i64 first = Layout::warp_offset(tile, piece, warp % 4);
       const u32 outbox = shared_address(shared.outboxes + warp);
-      constexpr bool kDirect = kWide || Config::direct;  // Wide heads leave no room for an outbox of this size.
-      if (!kDirect) wait_warp_stores<0>();
+      // Wide heads leave no room for an outbox of this size, and add from registers.
+      if constexpr (!kWide) wait_warp_stores<0>();
       UNROLL for (int i = 0; i < query_gradient.kSize; i += 4) {
         const Vector<float, 4> four = {query_gradient[i], query_gradient[i + 1],
                                        query_gradient[i + 2], query_gradient[i + 3]};
-        if (kDirect) {
+        if constexpr (kWide) {
           arguments.query_gradient.add(first + Layout::thread_offset(i), four);
         } else {
           store_shared(outbox + 4 * Layout::thread_offset(i), four);
         }
       }
-      if (!kDirect) {
+      if constexpr (!kWide) {
         store_from_warp([&] { bulk_add(arguments.query_gradient, first, outbox, 4 * Layout::kWarpFloats); });
       }
     }

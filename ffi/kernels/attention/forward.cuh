@@ -220,10 +220,8 @@ struct AttentionForward {
     }
 
     DEVICE void finish_values() {
-      // ptxas moves a wait for products to the top of its basic block, ahead of the softmax that
-      // should hide it. This second wait for the values returns at once, but it ends the block.
       scores.pin();
-      if (Config::overlap) shared.value_ring.wait(key_slot.previous());
+      shared.value_ring.hold_back_products(key_slot.previous());
       finish_products<0>(output);
       shared.value_ring.release(key_slot.previous());
     }

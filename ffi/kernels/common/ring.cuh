@@ -58,6 +58,10 @@ struct Ring {
   DEVICE void wait(Position slot) { mbarrier_wait(barrier(slot), slot.parity()); }
   DEVICE void release(Position slot) { arrive_as_warp(shared_address(drained + slot.stage())); }
 
+  // ptxas moves a wait for products to the top of its basic block, ahead of the arithmetic that
+  // should hide it. Waiting again for a stage in hand returns at once, but ends the block.
+  DEVICE void hold_back_products(Position held) { wait(held); }
+
  private:
   static DEVICE void arrive_as_warp(u32 barrier) {
     sync_warp();

@@ -1,0 +1,63 @@
+// A kernel that doubles a 16 x 64 matrix through shared memory, with one fault to choose.
+#pragma once
+
+#include "common/outbox.cuh"
+#include "common/ring.cuh"
+
+enum Fault {
+  kNone,
+  kLoadPastEnd,
+  kStorePastEnd,
+  kSharedPastEnd,
+  kWrongByteCount,
+  kNoWaitForLoad,
+  kNoFence,
+  kNoWaitForStore,
+  kNoStore,
+  kDivergentShuffle,
+};
+
+template <class Config>
+struct Faulty {
+  static constexpr int kThreads = kWarp;
+
+  struct Arguments {
+    TensorMap input_tile, output_tile;
+    Global<u32> input, output;
+  };
+
+  struct Storage {
+    Tile<16, 64> tile;
+    Ring<1> ring;
+  };
+
+  static void run(const Arguments& arguments) {
+    constexpr int kFault = Config::fault;
+    Storage& shared = shared_storage<Storage>();
+    if (elect()) {
+      shared.ring.initialise(1, 1);
+      const u32 barrier = shared.ring.expect({}, shared.tile.kBytes + (kFault == kWrongByteCount));
+      shared.tile.load(arguments.input_tile, barrier, 0, 0, 0, 0);
+    }
+    sync_warp();
+    if (kFault != kNoWaitForLoad) shared.ring.wait({});
+
+    for (int i = lane_index(); i < 16 * 32; i += kWarp) {
+      const u32 address = shared.tile.panel(0) + 4 * i;
+      const auto pair = unpack<Float16>(load_shared<u32>(address));
+      store_shared(address, pack<Float16>(2 * pair.at[0], 2 * pair.at[1]));
+    }
+    if (kFault == kLoadPastEnd) arguments.input.load(16 * 32);
+    if (kFault == kStorePastEnd) arguments.output.store(16 * 32, 0u);
+    if (kFault == kSharedPastEnd) load_shared<u32>(shared.tile.panel(0) + sizeof shared);
+    if (kFault == kDivergentShuffle && lane_index() == 0) shuffle(0, 0);
+
+    if (kFault != kNoFence) fence_async();
+    if (elect() && kFault != kNoStore) {
+      tma_store(arguments.output_tile, shared.tile.panel(0), 0, 0, 0, 0);
+      commit_stores();
+      if (kFault != kNoWaitForStore) wait_stores_read<0>();
+    }
+    shared.ring.wait({});
+  }
+};

@@ -1,0 +1,164 @@
+"""What a GPU would be given, checked without one."""
+
+import dataclasses
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxplay
+from jaxplay._conv import tiles
+from jaxplay._runtime import compile, device
+from jaxplay.backends import cuda
+from tests.helpers import kernel_calls, lower_for_cuda
+
+pytestmark = pytest.mark.nvrtc
+
+ATTENTION_CALLS = ["jaxplay_attention_bwd", "jaxplay_attention_fwd"]
+CONV_CALLS = ["jaxplay_conv_filter_grad", "jaxplay_conv_fwd", "jaxplay_conv_input_grad"]
+
+
+def half(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def training(function):
+    def step(*inputs):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, pull_back(output)
+
+    return step
+
+
+def conv(x, w, **options):
+    return jaxplay.conv(x, w, implementation="implicit_gemm", **options)
+
+
+@pytest.fixture(autouse=True)
+def _hopper():
+    with cuda.assume_device((9, 0)):
+        yield
+
+
+def kernels_of(function, *arguments):
+    """The kernel variants that lowering asks for. None of them is compiled."""
+    found = set()
+    recording = dataclasses.replace(
+        device.current_device(), compiler=lambda kernel, _: found.add(kernel) or b""
+    )
+    with device.assumed(recording):
+        lower_for_cuda(function, *arguments)
+    return found
+
+
+def assert_compile_cleanly(kernels):
+    assert kernels
+    for kernel in kernels:
+        _, report = compile.compile_kernel(kernel, (9, 0))
+        assert " 0 bytes stack frame, 0 bytes spill stores" in report, (kernel.config, report)
+        # C7508 and up: setmaxnreg ignored, wgmma serialised, or a wait injected.
+        assert not re.search(r"C75\d\d|warning", report), (kernel.config, report)
+
+
+@pytest.mark.parametrize(
+    ("size", "causal"), [(64, True), (128, True), (128, False), (192, True), (256, True)]
+)
+def test_attention_kernels_have_no_spills_or_serialised_products(size, causal):
+    step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=causal))
+    assert_compile_cleanly(kernels_of(step, *[half(2, 512, 4, size)] * 3))
+
+
+def test_conv_kernels_have_no_spills_or_serialised_products():
+    kernels = set()
+    for index, shape in enumerate(tiles.FILTER_SHAPES):
+        gemm = tiles.GEMM_SHAPES[index % len(tiles.GEMM_SHAPES)]
+        rank, stride = 3 - index % 3, 2 - index // len(tiles.GEMM_SHAPES)
+        with mock.patch.multiple(tiles, GEMM_SHAPES=[gemm], FILTER_SHAPES=[shape]):
+            step = training(lambda x, w, stride=stride: conv(x, w, stride=stride))
+            kernels |= kernels_of(step, half(2, *[9] * rank, 64), half(*[3] * rank, 64, 64))
+    assert_compile_cleanly(kernels)
+
+
+def test_batch_heads_and_length_do_not_make_a_new_kernel():
+    step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
+    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 5, 1), (7, 9001, 12)])
+    assert first == second
+
+
+def test_attention_gradient_is_one_call_each_way_and_nothing_else():
+    step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
+    lowered = lower_for_cuda(step, *[half(2, 300, 4, 64)] * 3)
+    assert kernel_calls(lowered) == ATTENTION_CALLS
+    assert not re.search("dot_general|exponential|300x300", lowered.as_text())
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_naming_the_results_keeps_checkpoint_from_running_the_forward_again(saved):
+    policy = jax.checkpoint_policies.save_only_these_names(*["jaxplay_attention"] * saved)
+    step = training(jax.checkpoint(jaxplay.dot_product_attention, policy=policy))
+    calls = kernel_calls(lower_for_cuda(step, *[half(2, 300, 4, 64)] * 3))
+    assert calls == ATTENTION_CALLS + ["jaxplay_attention_fwd"] * (not saved)
+
+
+@pytest.mark.parametrize("axes", [None, (0, None), (None, 0), (0, 0)], ids=str)
+def test_conv_gradient_is_one_call_per_product(axes):
+    shapes = [(2, 20, 20, 64), (3, 3, 64, 64)]
+    step = training(conv)
+    if axes:
+        shapes = [s if axis is None else (3, *s) for s, axis in zip(shapes, axes)]
+        step = jax.vmap(step, axes)
+    lowered = lower_for_cuda(step, *(half(*shape) for shape in shapes))
+    assert kernel_calls(lowered) == CONV_CALLS
+    assert "convolution" not in lowered.as_text()
+
+
+def test_an_unwanted_gradient_is_not_computed():
+    step = jax.grad(lambda x, w: conv(x, w).astype(np.float32).sum(), 1)
+    lowered = lower_for_cuda(step, half(2, 20, 64), half(3, 64, 64))
+    assert kernel_calls(lowered) == ["jaxplay_conv_filter_grad"]
+
+
+def test_code_for_a_cpu_runs_the_reference():
+    q = np.ones((1, 4, 1, 8), jnp.bfloat16)
+    attend = jax.jit(lambda q: jaxplay.dot_product_attention(q, q, q, implementation="flash"))
+    result = attend(jax.device_put(q, jax.devices("cpu")[0]))
+    np.testing.assert_array_equal(result, q)
+
+
+def test_a_changed_setting_is_not_served_from_the_cache():
+    attend, q = jax.jit(lambda q: jaxplay.dot_product_attention(q, q, q)), half(1, 8, 1, 64)
+
+    def calls():
+        return kernel_calls(attend.trace(q).lower(lowering_platforms=("cuda",)))
+
+    assert calls()
+    with cuda.sdpa_kernel(cuda.SDPBackend.MATH):
+        assert not calls()
+    cuda.enable_flash_sdp(False)
+    try:
+        assert not calls()
+    finally:
+        cuda.enable_flash_sdp(True)
+    assert calls()
+
+
+@pytest.mark.parametrize(
+    ("setting", "argument", "expected"),
+    [
+        (None, None, False),
+        ("tensorfloat32", None, False),
+        ("highest", None, True),
+        ("F32_F32_F32", None, True),
+        ("highest", "default", False),
+        (None, jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3, True),
+    ],
+)
+def test_precision_follows_the_config_in_every_product(setting, argument, expected):
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 9, 4), (3, 4, 4)])
+    with jax.default_matmul_precision(setting):
+        text = lower_for_cuda(training(lambda *a: jaxplay.conv(*a, precision=argument)), x, w).as_text()
+    lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert ["HIGHEST" in line for line in lines] == [expected] * 3

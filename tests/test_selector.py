@@ -1,0 +1,195 @@
+"""`jaxplay.backends.cuda`, and what happens when a part of the toolchain is missing."""
+
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxplay
+from jaxplay._runtime import compile, device, extension
+from jaxplay.backends import cuda
+from tests.helpers import kernel_calls, lower_for_cuda, normal, on_cpu
+
+FLASH, MATH = cuda.SDPBackend.FLASH_ATTENTION, cuda.SDPBackend.MATH
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+Q, X, W = shaped(2, 4, 128, 64), shaped(8, 32, 32, 64), shaped(3, 3, 64, 64)
+
+
+@pytest.fixture
+def hopper():
+    with cuda.assume_device((9, 0)):
+        yield
+
+
+@pytest.fixture
+def no_gpu():
+    with mock.patch.object(device, "present_device", lambda: None):
+        yield
+
+
+def test_nothing_is_usable_without_a_device(no_gpu, caplog):
+    assert not cuda.is_available()
+    assert not cuda.is_flash_attention_available()
+    assert not cuda.can_use_implicit_gemm_conv(cuda.ConvParams(X, W))
+    assert not caplog.records
+    assert not cuda.can_use_flash_attention(cuda.SDPAParams(Q, Q, Q), debug=True)
+    assert [(r.name, r.levelname) for r in caplog.records] == [("jaxplay", "WARNING")]
+    assert "no CUDA device" in caplog.text
+
+
+@pytest.mark.nvrtc
+def test_every_reason_is_given(caplog):
+    q = shaped(2, 128, 4, 20, dtype=np.float32)
+    with cuda.assume_device((8, 0)):
+        assert not cuda.can_use_flash_attention(cuda.SDPAParams.of(q, q, q), debug=True)
+        with pytest.raises(jaxplay.BackendUnavailableError) as raised:
+            jax.eval_shape(lambda q: jaxplay.dot_product_attention(q, q, q, implementation="flash"), q)
+    for reason in ("compute capability 8.0", "query is float32", "head size is 20"):
+        assert reason in caplog.text
+        assert reason in str(raised.value)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("x", "w", "options", "reason"),
+    [
+        (X, W, {}, None),
+        (shaped(8, 32, 32, 64, dtype=np.float32), W, {}, "are float32"),
+        (X, W, {"stride": 9}, "stride 9"),
+        (X, W, {"padding": 129}, "within 128"),
+        (X, shaped(3, 3, 1, 64), {"groups": 64}, "a group has 1 inputs"),
+        (shaped(2**16, 2**8, 2**8, 64), W, {}, "2^31 pixels"),
+        (shaped(*jax.export.symbolic_shape("b"), 32, 32, 64), W, {}, "symbolic"),
+    ],
+)
+def test_conv_reasons(hopper, caplog, x, w, options, reason):
+    usable = cuda.can_use_implicit_gemm_conv(cuda.ConvParams(x, w, **options), debug=True)
+    assert usable == (reason is None)
+    if reason:
+        assert reason in caplog.text
+        with cuda.conv_kernel(cuda.ConvBackend.IMPLICIT_GEMM):
+            with pytest.raises(jaxplay.BackendUnavailableError, match="implicit_gemm convolution"):
+                jax.eval_shape(lambda *a: jaxplay.conv(*a, **options), x, w)
+
+
+@pytest.mark.nvrtc
+def test_params_take_tracers(hopper):
+    answers = []
+    jax.eval_shape(lambda q: answers.append(cuda.can_use_flash_attention(cuda.SDPAParams(q, q, q))), Q)
+    assert answers == [True]
+
+
+@pytest.mark.nvrtc
+def test_contexts_nest_restore_and_stay_in_their_thread(hopper):
+    params, seen = cuda.SDPAParams(Q, Q, Q), []
+    with pytest.raises(KeyError), cuda.sdpa_kernel(MATH), cuda.conv_kernel(cuda.ConvBackend.XLA):
+        assert not cuda.can_use_flash_attention(params)
+        assert not cuda.can_use_implicit_gemm_conv(cuda.ConvParams(X, W))
+        with cuda.sdpa_kernel([FLASH]):
+            assert cuda.can_use_flash_attention(params)
+            assert not cuda.math_sdp_enabled()
+        thread = threading.Thread(target=lambda: seen.append(cuda.flash_sdp_enabled()))
+        thread.start()
+        thread.join()
+        raise KeyError
+    assert seen == [True]
+    assert cuda.can_use_flash_attention(params)
+    assert cuda.sdpa_kernel(MATH)(cuda.flash_sdp_enabled)() is False
+
+
+def test_switches_reach_other_threads_and_implementation_overrides_them(no_gpu):
+    q = np.ones((1, 2, 1, 8), np.float32)
+    thread = threading.Thread(target=cuda.enable_math_sdp, args=[False])
+    thread.start()
+    thread.join()
+    try:
+        with pytest.raises(jaxplay.BackendUnavailableError, match="enable_math_sdp"):
+            jaxplay.dot_product_attention(q, q, q)
+        np.testing.assert_allclose(jaxplay.dot_product_attention(q, q, q, implementation="xla"), q)
+    finally:
+        cuda.enable_math_sdp(True)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("set_priority", [False, True])
+def test_priority(hopper, set_priority):
+    with cuda.sdpa_kernel([MATH, FLASH], set_priority=set_priority):
+        lowered = lower_for_cuda(jaxplay.scaled_dot_product_attention, Q, Q, Q)
+    assert kernel_calls(lowered) == ([] if set_priority else ["jaxplay_attention_fwd"])
+
+
+def test_reduced_precision_changes_the_arithmetic_of_math():
+    inputs = [4 * x for x in normal([(1, 64, 2, 32)] * 3, jnp.bfloat16)]
+
+    def error():
+        exact = jaxplay.dot_product_attention(*(x.astype("f4") for x in inputs), implementation="math")
+        got = jaxplay.dot_product_attention(*inputs, implementation="math")
+        return float(jnp.linalg.norm(got.astype("f4") - exact) / jnp.linalg.norm(exact))
+
+    with on_cpu():
+        assert not cuda.fp16_bf16_reduction_math_sdp_allowed()
+        wide = error()
+        cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            assert wide < 3e-3 < 5 * wide < error() < 0.1
+        finally:
+            cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+
+@pytest.mark.parametrize(
+    ("patch", "advice"),
+    [
+        (mock.patch.object(compile, "nvrtc_version", lambda: None), "`cuda13` extra"),
+        (mock.patch.object(extension, "module", None), r"C\+\+20 compiler"),
+    ],
+    ids=["nvrtc", "extension"],
+)
+def test_a_gpu_without_the_toolchain_warns_once_and_runs_on_xla(patch, advice):
+    gpu = device.Device((9, 0), 7, 227 * 1024)
+    jax.clear_caches()
+    with patch, mock.patch.object(device, "present_device", lambda: gpu):
+        assert not cuda.is_available()
+        with pytest.warns(UserWarning, match=advice) as warned:
+            attention = lower_for_cuda(jaxplay.scaled_dot_product_attention, Q, Q, Q)
+            conv = lower_for_cuda(jaxplay.conv, X, W)
+    assert len(warned) == 1
+    assert kernel_calls(attention) == kernel_calls(conv) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: cuda.sdpa_kernel("flash").__enter__(), TypeError, "SDPBackend.*'flash'"),
+        (lambda: cuda.conv_kernel([MATH]).__enter__(), TypeError, "ConvBackend"),
+        (lambda: cuda.conv_kernel([]).__enter__(), ValueError, "at least one"),
+        (lambda: cuda.assume_device(9.0).__enter__(), ValueError, r"\(9, 0\).*got 9.0"),
+        (lambda: cuda.enable_flash_sdp("no"), TypeError, "enabled.*'no'"),
+        (lambda: cuda.can_use_flash_attention(Q), TypeError, "SDPAParams"),
+        (lambda: cuda.can_use_implicit_gemm_conv(None), TypeError, "ConvParams"),
+    ],
+)
+def test_bad_settings(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_importing_changes_no_setting_and_starts_no_device():
+    script = """
+import jax
+before = dict(jax.config.values)
+import jaxplay
+assert all(jax.config.values[name] == value for name, value in before.items())
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a device has started.
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])

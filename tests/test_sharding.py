@@ -1,0 +1,127 @@
+"""Values and collectives on four host devices. Kernels run on the emulator."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxplay
+from tests.helpers import assert_close, normal, on_cpu
+
+KERNELS = pytest.mark.parametrize(
+    "kernels", [False, pytest.param(True, marks=pytest.mark.emulator)], ids=["xla", "kernels"]
+)
+AXIS_TYPES = {
+    "auto": (AxisType.Auto, AxisType.Auto),
+    "explicit": (AxisType.Explicit, AxisType.Explicit),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+ROWS = P("x", None, "y")
+
+
+@pytest.fixture(autouse=True)
+def _on_host_devices():
+    with on_cpu():
+        yield
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 2), ("x", "y"), AXIS_TYPES[kind], devices=jax.devices("cpu"))
+
+
+def attention(kernels):
+    backend = "flash" if kernels else "math"
+    return functools.partial(jaxplay.dot_product_attention, is_causal=True, implementation=backend)
+
+
+def conv(kernels):
+    backend = "implicit_gemm" if kernels else "xla"
+    return functools.partial(jaxplay.conv, padding="SAME", implementation=backend)
+
+
+def training_step(function):
+    def step(*inputs):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, pull_back(output)
+
+    return jax.jit(step)
+
+
+def collectives(function, shapes, specs, mesh, reference=None):
+    """Checks the sharded step against the unsharded one, and returns its collectives."""
+    inputs = normal(shapes, jnp.bfloat16)
+    wanted = training_step(reference or function)(*inputs)
+    placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(inputs, specs)]
+    compiled = training_step(function).lower(*placed).compile()
+    assert_close(compiled(*placed), wanted, 1e-2)
+    pattern = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\("
+    return set(re.findall(pattern, compiled.as_text()))
+
+
+@KERNELS
+@pytest.mark.parametrize("kind", AXIS_TYPES)
+@pytest.mark.parametrize(
+    ("key_heads", "query_spec", "key_spec", "expected"),
+    [
+        (4, ROWS, ROWS, set()),
+        (2, ROWS, ROWS, set()),
+        (1, ROWS, P("x"), {"all-reduce"}),
+        (2, P(None, None, ("x", "y")), P(), None),
+        (4, P(None, "x"), P(None, "y"), None),
+    ],
+    ids=["heads", "grouped", "multi-query", "too-few-key-heads", "sequence"],
+)
+def test_attention(kernels, kind, key_heads, query_spec, key_spec, expected):
+    shapes = [(2, 16, 4, 32), *[(2, 16, key_heads, 32)] * 2]
+    found = collectives(attention(kernels), shapes, [query_spec, key_spec, key_spec], make_mesh(kind))
+    assert expected is None or kind == "mixed" or found == expected
+
+
+@KERNELS
+@pytest.mark.parametrize("kind", AXIS_TYPES)
+@pytest.mark.parametrize(
+    ("specs", "expected"),
+    [
+        ([P(("x", "y")), P()], {"all-reduce"}),
+        ([P("x"), P(None, None, "y")], {"all-reduce"}),
+        ([P(None, None, "x"), P(None, "x", "y")], {"all-reduce"}),
+        ([P("x", "y"), P(None, "x")], None),
+    ],
+    ids=["batch", "outputs", "inputs", "space"],
+)
+def test_conv(kernels, kind, specs, expected):
+    found = collectives(conv(kernels), [(4, 12, 32), (3, 32, 32)], specs, make_mesh(kind))
+    assert expected is None or kind == "mixed" or found == expected
+
+
+@KERNELS
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}], ids=["all-axes", "one-axis"])
+def test_shard_map(kernels, kind, manual):
+    def model(x, w):
+        heads = conv(kernels)(x, w).reshape(*x.shape[:2], 2, 32)
+        return attention(kernels)(heads, heads, heads) / 8
+
+    mesh, specs = make_mesh(kind), (P("x"), P())
+    mapped = jax.shard_map(model, mesh=mesh, in_specs=specs, out_specs=P("x"), axis_names=manual)
+    assert collectives(mapped, [(2, 12, 8), (1, 8, 64)], specs, mesh, model) == {"all-reduce"}
+
+
+@KERNELS
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_under_set_mesh_with_vmap_and_second_derivatives(kernels, kind):
+    def penalty(q, k):
+        function = jax.vmap(lambda q: attention(kernels)(q, k, k))
+        return jax.grad(lambda q: jnp.sum(function(q).astype(np.float32) ** 2))(q)
+
+    mesh, shapes = make_mesh(kind), [(2, 16, 4, 32), (16, 2, 32)]
+    inputs = normal(shapes, jnp.bfloat16)
+    wanted = training_step(penalty)(*inputs)
+    with jax.set_mesh(mesh):
+        got = training_step(penalty)(*map(jax.device_put, inputs, [ROWS, P(None, "y")]))
+    assert_close(got, wanted, 2e-2)
