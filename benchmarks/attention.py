@@ -127,7 +127,9 @@ def _torch_flex(case: Attention) -> Function:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     if not (case.segments or case.soft_cap or case.dtype == "float32"):
-        raise UnsupportedError("it compiles slowly, so it runs only where PyTorch has nothing fused")
+        raise UnsupportedError(
+            "it compiles slowly, so it runs only where PyTorch has nothing fused"
+        )
     torch.backends.cuda.matmul.allow_tf32 = True
 
     def capped(score: Any, *_: Any) -> Any:
@@ -162,7 +164,9 @@ def contender(name: str, case: Attention, inputs: Sequence[Arrays], train: bool)
     if not name.startswith("torch"):
         return from_jax(function, inputs, train)
     heads_first = [(0, 2, 1, 3)]
-    return from_torch(function, inputs, train, heads_first * 3 + [(0, 1, 2, 3)] * case.bias + heads_first)
+    return from_torch(
+        function, inputs, train, heads_first * 3 + [(0, 1, 2, 3)] * case.bias + heads_first
+    )
 
 
 def sample(case: Attention, results: Arrays) -> Arrays:

@@ -21,7 +21,9 @@ class Contender:
     scratch_bytes: int | None = None
 
 
-def from_jax(function: Callable[..., jax.Array], inputs: Sequence[Arrays], train: bool) -> Contender:
+def from_jax(
+    function: Callable[..., jax.Array], inputs: Sequence[Arrays], train: bool
+) -> Contender:
     """Each set of inputs ends with the output's cotangent."""
 
     def one(*arrays: jax.Array) -> Arrays:
@@ -46,7 +48,7 @@ def from_torch(
     orders: Sequence[Sequence[int]],
     arrange: Callable[[Any], Any] = lambda tensor: tensor,
 ) -> Contender:
-    """`orders` permutes each array into PyTorch's axes, and `arrange` then sets its memory layout."""
+    """`orders` permutes each array into PyTorch's axes, and `arrange` sets its memory layout."""
     import torch
 
     sets = [

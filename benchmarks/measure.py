@@ -42,7 +42,9 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
 @jax.jit
 def relative_error(got: Arrays, wanted: Arrays) -> jax.Array:
     """The worst over the arrays. NaN if any holds one."""
-    pairs = [(a.astype(np.float32).ravel(), b.astype(np.float32).ravel()) for a, b in zip(got, wanted)]
+    pairs = [
+        (a.astype(np.float32).ravel(), b.astype(np.float32).ravel()) for a, b in zip(got, wanted)
+    ]
     return jnp.max(jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]))
 
 

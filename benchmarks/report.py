@@ -50,7 +50,11 @@ def _table(rows: Sequence[Row]) -> Iterator[list[str]]:
     yield ["case", *shown, "vs best peer"]
     yield ["---"] * (len(shown) + 2)
     for row in rows:
-        yield [row["case"], *(_cell(row["results"][name]) for name in shown), _mean([_speedup(row)])]
+        yield [
+            row["case"],
+            *(_cell(row["results"][name]) for name in shown),
+            _mean([_speedup(row)]),
+        ]
     means = (_mean([_speedup(row, n) for row in rows]) if _is_peer(n) else "" for n in shown)
     yield ["jaxplay's speed-up", *means, _mean([_speedup(row) for row in rows])]
     if rows[0]["mode"] == "train":

@@ -70,7 +70,9 @@ def predict(params: Params, tokens: jax.Array, dtype: str) -> jax.Array:
     return (normalise(x) @ params["head"]).astype(np.float32)
 
 
-def train(params: Params, text: np.ndarray, options: argparse.Namespace) -> tuple[Params, list[float]]:
+def train(
+    params: Params, text: np.ndarray, options: argparse.Namespace
+) -> tuple[Params, list[float]]:
     steps = options.steps
     rate = optax.warmup_cosine_decay_schedule(0, 0.4 / options.width, steps // 10, steps)
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95))
@@ -103,7 +105,9 @@ def train(params: Params, text: np.ndarray, options: argparse.Namespace) -> tupl
         losses.append(loss)
         if done % max(steps // 10, 1) == 0 or done == steps:
             loss.block_until_ready()
-            speed = (done - reported) * options.batch * options.length / (time.perf_counter() - since)
+            speed = (
+                (done - reported) * options.batch * options.length / (time.perf_counter() - since)
+            )
             mean = np.mean(jax.device_get(losses[reported:]))
             print(f"step {done:5}/{steps}   loss {mean:.3f}   {speed:12,.0f} tokens/s", flush=True)
             reported, since = done, time.perf_counter()
@@ -177,7 +181,9 @@ def parse_arguments() -> tuple[argparse.Namespace, np.ndarray]:
     except OSError as error:
         parser.error(f"cannot read {options.text}: {error.strerror}")
     if len(text) <= options.length:
-        parser.error(f"the text has {len(text)} bytes; it needs more than --length {options.length}")
+        parser.error(
+            f"the text has {len(text)} bytes; it needs more than --length {options.length}"
+        )
     return options, text
 
 

@@ -29,7 +29,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`-m gpu` takes every test that a GPU can run; those that the emulator can run say `kernel`."""
+    """`-m gpu` takes every test that a GPU can run. `kernel` ones run on the emulator too."""
     for item in items:
         if item.get_closest_marker("kernel"):
             item.add_marker(pytest.mark.gpu)

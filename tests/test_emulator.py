@@ -42,7 +42,9 @@ def double(fault="none", shared_bytes=4096, **input_map):
             "input": source,
             "output": result,
         }
-        plan.launch(Kernel("doubler", "faults.cuh", "Faulty", config, 32, shared_bytes), 1, arguments)
+        plan.launch(
+            Kernel("doubler", "faults.cuh", "Faulty", config, 32, shared_bytes), 1, arguments
+        )
         return plan.call("jaxplay_conv_fwd", result)[0]
 
     return np.asarray(run(X))

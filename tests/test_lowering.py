@@ -159,6 +159,8 @@ def test_a_changed_setting_is_not_served_from_the_cache():
 def test_precision_follows_the_config_in_every_product(setting, argument, expected):
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 9, 4), (3, 4, 4)])
     with jax.default_matmul_precision(setting):
-        text = lower_for_cuda(training(lambda *a: jaxplay.conv(*a, precision=argument)), x, w).as_text()
+        text = lower_for_cuda(
+            training(lambda *a: jaxplay.conv(*a, precision=argument)), x, w
+        ).as_text()
     lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert ["HIGHEST" in line for line in lines] == [expected] * 3

@@ -54,7 +54,9 @@ def test_every_reason_is_given(caplog):
     with cuda.assume_device((8, 0)):
         assert not cuda.can_use_flash_attention(cuda.SDPAParams.of(q, q, q), debug=True)
         with pytest.raises(jaxplay.BackendUnavailableError) as raised:
-            jax.eval_shape(lambda q: jaxplay.dot_product_attention(q, q, q, implementation="flash"), q)
+            jax.eval_shape(
+                lambda q: jaxplay.dot_product_attention(q, q, q, implementation="flash"), q
+            )
     for reason in ("compute capability 8.0", "query is float32", "head size is 20"):
         assert reason in caplog.text
         assert reason in str(raised.value)
@@ -78,15 +80,19 @@ def test_conv_reasons(hopper, caplog, x, w, options, reason):
     assert usable == (reason is None)
     if reason:
         assert reason in caplog.text
-        with cuda.conv_kernel(cuda.ConvBackend.IMPLICIT_GEMM):
-            with pytest.raises(jaxplay.BackendUnavailableError, match="implicit_gemm convolution"):
-                jax.eval_shape(lambda *a: jaxplay.conv(*a, **options), x, w)
+        with (
+            cuda.conv_kernel(cuda.ConvBackend.IMPLICIT_GEMM),
+            pytest.raises(jaxplay.BackendUnavailableError, match="implicit_gemm convolution"),
+        ):
+            jax.eval_shape(lambda *a: jaxplay.conv(*a, **options), x, w)
 
 
 @pytest.mark.nvrtc
 def test_params_take_tracers(hopper):
     answers = []
-    jax.eval_shape(lambda q: answers.append(cuda.can_use_flash_attention(cuda.SDPAParams(q, q, q))), Q)
+    jax.eval_shape(
+        lambda q: answers.append(cuda.can_use_flash_attention(cuda.SDPAParams(q, q, q))), Q
+    )
     assert answers == [True]
 
 
@@ -133,7 +139,9 @@ def test_reduced_precision_changes_the_arithmetic_of_math():
     inputs = [4 * x for x in normal([(1, 64, 2, 32)] * 3, jnp.bfloat16)]
 
     def error():
-        exact = jaxplay.dot_product_attention(*(x.astype("f4") for x in inputs), implementation="math")
+        exact = jaxplay.dot_product_attention(
+            *(x.astype("f4") for x in inputs), implementation="math"
+        )
         got = jaxplay.dot_product_attention(*inputs, implementation="math")
         return float(jnp.linalg.norm(got.astype("f4") - exact) / jnp.linalg.norm(exact))
 

@@ -54,7 +54,8 @@ def training_step(function):
 
 def collectives(function, shapes, specs, mesh, reference=None):
     """Checks the sharded step against the unsharded one, and returns its collectives."""
-    inputs = normal(shapes, jnp.bfloat16)
+    # XLA's CPU compiler aborts on a bfloat16 psum under a partly manual shard_map.
+    inputs = [x / 2 for x in normal(shapes, np.float16)]
     wanted = training_step(reference or function)(*inputs)
     placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(inputs, specs)]
     compiled = training_step(function).lower(*placed).compile()
@@ -78,7 +79,9 @@ def collectives(function, shapes, specs, mesh, reference=None):
 )
 def test_attention(kernels, kind, key_heads, query_spec, key_spec, expected):
     shapes = [(2, 16, 4, 32), *[(2, 16, key_heads, 32)] * 2]
-    found = collectives(attention(kernels), shapes, [query_spec, key_spec, key_spec], make_mesh(kind))
+    found = collectives(
+        attention(kernels), shapes, [query_spec, key_spec, key_spec], make_mesh(kind)
+    )
     assert expected is None or kind == "mixed" or found == expected
 
 

@@ -67,7 +67,9 @@ def gradient(function):
 
 
 def test_forward_mode(operation):
-    operation.check(lambda f: functools.partial(jax.jvp, f), operation.inputs(), operation.inputs(1))
+    operation.check(
+        lambda f: functools.partial(jax.jvp, f), operation.inputs(), operation.inputs(1)
+    )
 
 
 def test_gradient_of_one_argument(operation):
@@ -148,6 +150,9 @@ def test_eagerly_under_a_setting(operation, setting):
 def test_export_with_a_symbolic_batch(operation):
     inputs = operation.inputs()
     (batch,) = jax.export.symbolic_shape("batch")
-    types = [jax.ShapeDtypeStruct((batch if len(x) == 2 else len(x), *x.shape[1:]), x.dtype) for x in inputs]
+    types = [
+        jax.ShapeDtypeStruct((batch if len(x) == 2 else len(x), *x.shape[1:]), x.dtype)
+        for x in inputs
+    ]
     exported = jax.export.export(jax.jit(gradient(operation.ours)))(*types)
     assert_close(exported.call(*inputs), gradient(operation.ours)(*inputs), operation.tolerance)

@@ -142,9 +142,7 @@ class _Call:
         strides = (buffer.stride(-2), buffer.stride(-3), length * heads * size)
         return TensorMap(buffer, (size, heads, length, self.batch), strides, (_PANEL, 1, rows, 1))
 
-    def kernel(
-        self, name: str, threads: int, shared_bytes: int, **config: Setting
-    ) -> Kernel:
+    def kernel(self, name: str, threads: int, shared_bytes: int, **config: Setting) -> Kernel:
         symbol = name.replace("forward", "fwd").replace("backward", "bwd")
         settings = {
             "Element": self.dtype,

@@ -112,7 +112,9 @@ def _check_types(x: Shaped, w: Shaped, bias: Shaped, preferred: Any) -> Types:
         raise TypeError(f"preferred_element_type must be a type; got {preferred!r}") from None
     kinds = (jnp.complexfloating, jnp.floating)
     loses_kind = any(jnp.issubdtype(operands, k) != jnp.issubdtype(result, k) for k in kinds)
-    if result.itemsize < operands.itemsize or (loses_kind and jnp.issubdtype(operands, jnp.inexact)):
+    if result.itemsize < operands.itemsize or (
+        loses_kind and jnp.issubdtype(operands, jnp.inexact)
+    ):
         raise TypeError(
             f"preferred_element_type must be of the operands' kind and no narrower than their "
             f"{operands}; got {result}"

@@ -85,7 +85,7 @@ def _general(
     per_axis = ("window_strides", "padding", "rhs_dilation", "lhs_dilation")
     axes = tuple(map(Axis, x.shape[1:-1], w.shape[:-2], *(params[name] for name in per_axis)))
     y = convolve(x, w, Spec(axes, groups), policy, result.dtype)
-    y = jnp.transpose(y, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])))
+    y = jnp.transpose(y, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])).tolist())
     return shard_like(y, result.sharding)
 
 

@@ -33,7 +33,9 @@ def why_not(problem: Problem, policy: Policy) -> list[str]:
             f"the operands are {problem.dtype}; it needs float16 or bfloat16. Cast them."
         )
     elif problem.result_dtype not in (problem.dtype, np.float32):
-        reasons.append(f"the result is {problem.result_dtype}; it gives {problem.dtype} or float32.")
+        reasons.append(
+            f"the result is {problem.result_dtype}; it gives {problem.dtype} or float32."
+        )
     if any(axis.input_dilation != 1 for axis in problem.axes):
         reasons.append("it does not take lhs_dilation.")
     if not 1 <= len(problem.axes) <= 3:
@@ -216,7 +218,9 @@ def _plan_filter_gradient(
     values = math.prod(result.shape)
     element = (("Element", result.dtype),)
     plan.launch(
-        Kernel("jaxplay_conv_sum_partials", "conv/sum_partials.cuh", "SumPartials", element, 256, 0),
+        Kernel(
+            "jaxplay_conv_sum_partials", "conv/sum_partials.cuh", "SumPartials", element, 256, 0
+        ),
         ceil_div(values, 256),
         {"partials": partials, "total": result, "values": np.int64(values), "splits": splits},
     )

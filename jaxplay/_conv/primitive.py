@@ -107,7 +107,7 @@ def _batch(
     example = Problem.of(role, spec, examples, params["dtype"])
 
     def unfolded(each: Role) -> tuple[int, ...]:
-        """The shape with the folded axis as (groups, mapped, rest). Channels stay in their group."""
+        """The shape with the folded axis as (groups, mapped, rest): channels keep their group."""
         shape, axis = example.shape(each), axes[each]
         groups = spec.groups if unmapped is not None and axis == len(shape) - 1 else 1
         return (*shape[:axis], groups, mapped.size, shape[axis] // groups, *shape[axis + 1 :])
@@ -135,6 +135,8 @@ def _define(role: Role) -> Primitive:
         signature=functools.partial(_signature, role),
         reference=functools.partial(_run, reference.product, role),
         choose=functools.partial(_choose, role),
+        # XLA's own partitioner doubles a convolution that is split over space and input channels.
+        split_reference=True,
         kernels={
             name: functools.partial(_run, backend.product, role)
             for name, backend in select.KERNELS.items()

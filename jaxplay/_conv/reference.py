@@ -21,11 +21,17 @@ def product(problem: Problem, policy: Policy, a: jax.Array, b: jax.Array) -> jax
 
     # cuDNN accumulates 16-bit operands in float32. Other platforms need not.
     dtype = problem.result_dtype
-    wide = np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+    wide = (
+        np.dtype(np.float32)
+        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+        else dtype
+    )
     return lax.platform_dependent(
         a,
         b,
-        cuda=functools.partial(_solve, _convolve, dtype if dtype == a.dtype else wide, problem, policy),
+        cuda=functools.partial(
+            _solve, _convolve, dtype if dtype == a.dtype else wide, problem, policy
+        ),
         default=functools.partial(_solve, _convolve_cropped, wide, problem, policy),
     )
 
@@ -44,7 +50,8 @@ def _solve(
         return forward(problem, policy, x, w)
 
     unknown = jnp.zeros_like(a, shape=problem.shape(problem.role))
-    return jax.linear_transpose(linear, unknown)(b)[0].astype(problem.result_dtype)
+    # Inside a nested shard_map only a computed array has the type that the transpose expects.
+    return jax.linear_transpose(linear, unknown)(b * 1)[0].astype(problem.result_dtype)
 
 
 def _convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -60,7 +67,9 @@ def _convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> j
         dimension_numbers=lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data),
         feature_group_count=problem.groups,
         precision=policy.precision,
-        preferred_element_type=None if jnp.issubdtype(x.dtype, jnp.inexact) else problem.result_dtype,
+        preferred_element_type=None
+        if jnp.issubdtype(x.dtype, jnp.inexact)
+        else problem.result_dtype,
     )
 
 

@@ -126,7 +126,7 @@ def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> 
     return function(*operands)
 
 
-def _sharding_rule(signature: Signature, operands: Sequence[ShapedArray]) -> dict[str, Any]:
+def _sharding_rule(signature: Signature, operands: Sequence[Any]) -> dict[str, Any]:
     """Tells XLA's propagation which axes correspond."""
     shapes = [x.shape for x in (*operands, *signature.result_types)]
     labelled = list(zip((*signature.operands, *signature.results), shapes))

@@ -11,7 +11,7 @@ from jax.interpreters import mlir, xla
 
 from jaxplay._runtime import partition
 from jaxplay._runtime.partition import Signature
-from jaxplay._runtime.select import Choice, logger
+from jaxplay._runtime.select import Choice, logger, why_not_concrete
 
 Implementation = Callable[..., Sequence[jax.Array]]
 
@@ -23,11 +23,13 @@ def define_primitive(
     reference: Implementation,
     choose: Callable[..., Choice] | None = None,
     kernels: dict[str, Implementation] | None = None,
+    split_reference: bool = False,
 ) -> Primitive:
     """Makes a primitive with a list of results.
 
     Each function takes the operands and the parameters, among which is a `policy` with a `device`.
-    A back end that is not among `kernels` runs `reference`, as does any other platform.
+    A back end that is not among `kernels` runs `reference`, as does any other platform. XLA
+    partitions that code as it sees fit, unless `split_reference` has it split like a kernel.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -54,6 +56,8 @@ def define_primitive(
             return kernels.get(choice.require(name))
 
         kernel = kernel_for(types)
+        if kernel is None and split_reference and not why_not_concrete(*types):
+            kernel = reference if all(x.size for x in (*types, *results)) else None
         if kernel is None:
             return partition.run_on_xla(functools.partial(reference, **params), results, *operands)
         return partition.run_locally(functools.partial(kernel, **params), labelled, *operands)

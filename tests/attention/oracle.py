@@ -98,7 +98,7 @@ class Formula:
         d_scores = d_logits * (1 - (capped / self.cap) ** 2) if self.cap else d_logits
 
         def per_key_head(array):
-            batch, heads, keys, size = array.shape
+            batch, _, keys, size = array.shape
             return array.reshape(batch, -1, self.group, keys, size).sum(2).swapaxes(1, 2)
 
         gradients = {

@@ -84,7 +84,9 @@ def test_agrees_with_jax_nn():
     options = {"bias": bias, "scale": 0.3, "is_causal": True, "local_window_size": (4, 2)}
     got = jaxplay.dot_product_attention(**inputs, **options, return_residual=True)
     with jax.numpy_rank_promotion("allow"):
-        assert_close(got, jax.nn.dot_product_attention(**inputs, **options, return_residual=True), 1e-5)
+        assert_close(
+            got, jax.nn.dot_product_attention(**inputs, **options, return_residual=True), 1e-5
+        )
 
 
 def test_pytorch_layout_broadcasts_and_takes_either_kind_of_mask():
@@ -94,7 +96,9 @@ def test_pytorch_layout_broadcasts_and_takes_either_kind_of_mask():
     wanted = weights / weights.sum(-1, keepdims=True) @ k
     for attn_mask in (mask, np.where(mask, 0, -np.inf)):
         assert_close(jaxplay.scaled_dot_product_attention(q, k, k, attn_mask), wanted, 1e-5)
-    assert_close(jaxplay.scaled_dot_product_attention(q[0, 0], k[0, 0], k[0, 0], mask), wanted[0, 0], 1e-5)
+    assert_close(
+        jaxplay.scaled_dot_product_attention(q[0, 0], k[0, 0], k[0, 0], mask), wanted[0, 0], 1e-5
+    )
 
 
 def test_traced_positions_are_clamped():

@@ -41,7 +41,9 @@ def test_shapes(backend, shape, causal):
 @backends
 @pytest.mark.parametrize("size", [32, 128, 256])
 def test_float16(backend, size):
-    check_contract(backend, inputs_of(np.float16, queries=140, keys=140, size=size), {"is_causal": True})
+    check_contract(
+        backend, inputs_of(np.float16, queries=140, keys=140, size=size), {"is_causal": True}
+    )
 
 
 def test_math_in_float32():
@@ -119,7 +121,10 @@ def test_logits_that_keep_growing(backend):
     inputs = inputs_of(np.float16, batch=1, queries=64, keys=700)
     ramp = np.abs(np.linspace(-1, 1, 700) - 0.1)[None, :, None, None]
     for growth in (ramp, 1 - ramp):
-        changed = {"query": np.abs(inputs["query"]), "key": (inputs["key"] + 8 * growth).astype("f2")}
+        changed = {
+            "query": np.abs(inputs["query"]),
+            "key": (inputs["key"] + 8 * growth).astype("f2"),
+        }
         check_contract(backend, inputs | changed, {})
 
 
@@ -146,7 +151,9 @@ def test_any_number_of_batch_axes(backend, batch):
         return jaxplay.dot_product_attention(*arrays, is_causal=True, implementation=backend)
 
     got = with_gradients(attend, inputs, cotangent)
-    flat = with_gradients(attend, [x.reshape(-1, 20, 2, 32) for x in inputs], cotangent.reshape(-1, 20, 2, 32))
+    flat = with_gradients(
+        attend, [x.reshape(-1, 20, 2, 32) for x in inputs], cotangent.reshape(-1, 20, 2, 32)
+    )
     assert_close(got, [x.reshape(shapes[0]) for x in flat], 1e-3)
 
 

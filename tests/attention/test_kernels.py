@@ -19,7 +19,9 @@ VARIANTS = [
     (np.float16, 256, 256),
 ]
 TILES = (16, 64, 112, 128, 160, 192, 256, 384)
-lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(1, 400)
+lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
+    1, 400
+)
 
 
 def variant_id(variant):

@@ -16,7 +16,9 @@ def exact(x, w, cotangent=None, *, padding, stride=1, dilation=1, groups=1):
     """Returns the output and both gradients. `padding` is a pair per axis."""
     rank = w.ndim - 2
     x, w = x.astype(np.float64), w.astype(np.float64)
-    axes = list(zip(x.shape[1:], w.shape, padding, *(_per_axis(v, rank) for v in (stride, dilation))))
+    axes = list(
+        zip(x.shape[1:], w.shape, padding, *(_per_axis(v, rank) for v in (stride, dilation)))
+    )
     positions = [max((n + sum(p) - (t - 1) * d - 1) // s + 1, 0) for n, t, p, s, d in axes]
     y = np.zeros((len(x), *positions, w.shape[-1]))
     dy = y if cotangent is None else cotangent.astype(np.float64)
@@ -38,7 +40,9 @@ def exact(x, w, cotangent=None, *, padding, stride=1, dilation=1, groups=1):
             y[into] += x[source] @ matrix
             if cotangent is not None:
                 dx[source] += dy[into] @ matrix.T
-                dw[tap][:, columns] = x[source].reshape(-1, inputs).T @ dy[into].reshape(-1, outputs)
+                dw[tap][:, columns] = x[source].reshape(-1, inputs).T @ dy[into].reshape(
+                    -1, outputs
+                )
     return y, dx, dw
 
 

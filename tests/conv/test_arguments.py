@@ -52,7 +52,9 @@ def ones(*shape, dtype=np.float32):
 )
 def test_bad_arguments_raise_while_tracing(change, error, message):
     with pytest.raises(error, match=message):
-        jax.eval_shape(lambda: jaxplay.conv(**{"x": ones(2, 8, 8, 4), "w": ones(3, 3, 4, 6)} | change))
+        jax.eval_shape(
+            lambda: jaxplay.conv(**{"x": ones(2, 8, 8, 4), "w": ones(3, 3, 4, 6)} | change)
+        )
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,12 @@ def test_the_signature_is_that_of_lax():
     [
         ((2, 3, 9, 8), (4, 3, 3, 2), ((1, 2), "SAME"), {}),
         ((2, 3, 9), (4, 3, 4), ([2], "SAME_LOWER"), {"rhs_dilation": [2]}),
-        ((9, 4, 2), (6, 3, 2), ((1,), [(1, 0)]), {"dimension_numbers": ("WCN", "OWI", "CNW"), "feature_group_count": 2}),
+        (
+            (9, 4, 2),
+            (6, 3, 2),
+            ((1,), [(1, 0)]),
+            {"dimension_numbers": ("WCN", "OWI", "CNW"), "feature_group_count": 2},
+        ),
         ((4, 3, 9), (6, 3, 3), ((1,), "VALID"), {"batch_group_count": 2}),
         ((2, 3, 5, 4), (4, 3, 3, 3), ((1, 2), [(2, 2), (3, 0)]), {"lhs_dilation": (2, 3)}),
         ((2, 3), (4, 3), ((), "VALID"), {}),
@@ -141,7 +148,11 @@ def test_general_takes_types_that_no_kernel_covers(dtype, preferred):
 def test_general_runs_channels_first_on_the_kernels():
     x, w, cotangent = normal([(2, 16, 9, 8), (24, 16, 3, 2), (2, 24, 9, 4)], jnp.bfloat16)
     with cuda.conv_kernel(cuda.ConvBackend.IMPLICIT_GEMM):
-        got = with_gradients(lambda *a: jaxplay.conv_general_dilated(*a, (1, 2), "SAME"), (x, w), cotangent)
+        got = with_gradients(
+            lambda *a: jaxplay.conv_general_dilated(*a, (1, 2), "SAME"), (x, w), cotangent
+        )
     wide = [a.astype(np.float32) for a in (x, w, cotangent)]
-    wanted = with_gradients(lambda *a: lax.conv_general_dilated(*a, (1, 2), "SAME"), wide[:2], wide[2])
+    wanted = with_gradients(
+        lambda *a: lax.conv_general_dilated(*a, (1, 2), "SAME"), wide[:2], wide[2]
+    )
     assert_close(got, wanted, 3e-3)

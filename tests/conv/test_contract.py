@@ -20,7 +20,11 @@ CASES = {
     "2d-1x1": ((2, 9, 9, 200), (1, 1, 200, 72), {}),
     "2d-strided": ((3, 19, 23, 64), (3, 3, 64, 128), dict(stride=2, padding=HALF)),
     "2d-stride-beyond-filter": ((2, 13, 14, 24), (1, 2, 24, 24), dict(stride=(2, 3))),
-    "2d-stride-and-dilation": ((2, 21, 20, 16), (3, 4, 16, 24), dict(stride=(2, 4), dilation=(3, 2))),
+    "2d-stride-and-dilation": (
+        (2, 21, 20, 16),
+        (3, 4, 16, 24),
+        dict(stride=(2, 4), dilation=(3, 2)),
+    ),
     "2d-uneven": ((2, 8, 9, 16), (2, 3, 16, 16), dict(padding=[(0, 5), (4, 1)])),
     "2d-cropped": ((2, 12, 12, 16), (3, 3, 16, 16), dict(padding=[(-2, 1), (0, -3)])),
     "2d-only-padding": ((1, 2, 2, 8), (1, 1, 8, 8), dict(stride=5, padding=[(2, 2), (1, 1)])),

@@ -95,7 +95,8 @@ std::vector<Row> Im2colRows(const EncodedMap& encoded, Coordinates window, const
   const int spatial = map.lower_corner.size(), tap_limit = 1 << 16 / spatial;
   auto inside = [&](int i) { return window[i + 1] < map.sizes[i + 1] + map.upper_corner[i]; };
   for (int i = 0; i < spatial; ++i) {
-    if (window[i + 1] < map.lower_corner[i] || !inside(i)) Fail("a window lies outside the corners");
+    if (window[i + 1] < map.lower_corner[i] || !inside(i))
+      Fail("a window lies outside the corners");
     if (taps[i] < 0 || taps[i] >= tap_limit) Fail("a tap offset is out of range");
   }
   std::vector<Row> rows;
@@ -149,7 +150,8 @@ void CheckTensorMap(const jaxplay::TensorMap& map, const std::byte* base) {
     require(stride >= 0 && stride < 1ll << 40, "a stride is out of range");
   }
   for (size_t i = 0; i < map.box.size(); ++i) {
-    require(map.box[i] >= 1 && map.box[i] <= (map.im2col && i ? 1024 : 256), "its box is too large");
+    require(map.box[i] >= 1 && map.box[i] <= (map.im2col && i ? 1024 : 256),
+            "its box is too large");
   }
   for (i64 step : map.steps) require(step >= 1 && step <= 8, "a step is out of range");
   const i64 row_bytes = map.box[0] * map.element_bytes, swizzle = map.swizzle_bytes;
@@ -159,7 +161,8 @@ void CheckTensorMap(const jaxplay::TensorMap& map, const std::byte* base) {
   for (size_t i = 0; i < map.lower_corner.size(); ++i) {
     const i64 limit = 1 << (16 / map.lower_corner.size() - 1);
     const i64 lower = map.lower_corner[i], upper = map.upper_corner[i];
-    require(std::min(lower, upper) >= -limit && std::max(lower, upper) < limit, "a corner is out of range");
+    require(std::min(lower, upper) >= -limit && std::max(lower, upper) < limit,
+            "a corner is out of range");
     require(lower < map.sizes[i + 1] + upper, "its corners enclose nothing");
   }
 }
@@ -236,7 +239,8 @@ void BulkAdd(float* destination, u32 source, int bytes) {
 void CommitStores() { CurrentThread().stores.Commit(); }
 
 void WaitStores(int pending) {
-  for (auto& groups = CurrentThread().stores.committed; std::ssize(groups) > pending; groups.pop_front()) {
+  for (auto& groups = CurrentThread().stores.committed; std::ssize(groups) > pending;
+       groups.pop_front()) {
     for (const auto& store : groups.front()) store();
   }
 }

@@ -44,7 +44,7 @@ struct Gate {
 struct Mbarrier {
   Gate gate;
   int arrivals;
-  i64 bytes = 0;  // Expected, less delivered.
+  i64 bytes = 0;                             // Expected, less delivered.
   std::vector<std::function<int()>> copies;  // Each returns its bytes.
 };
 

@@ -16,8 +16,8 @@ void* CheckGlobal(const void* array, i64 offset, i64 bytes, int alignment, bool 
     offset += start - buffer.data();
     if (offset < 0 || offset + bytes > std::ssize(buffer)) {
       Fail(std::string(write ? "global store" : "global load") + " out of bounds: bytes " +
-           to_string(offset) + " to " + to_string(offset + bytes) + " of buffer " + to_string(index) +
-           ", which has " + to_string(buffer.size()));
+           to_string(offset) + " to " + to_string(offset + bytes) + " of buffer " +
+           to_string(index) + ", which has " + to_string(buffer.size()));
     }
     if (offset % alignment) Fail("misaligned global access at byte " + to_string(offset));
     if (write && index < call.operands) Fail("global store to operand " + to_string(index));
@@ -53,7 +53,8 @@ const u8* AsyncRead(u32 address, int bytes) {
   const short* writers = &CurrentBlock().unfenced_by[(address - kSharedBase) / kChunk];
   for (int chunk = 0; chunk < bytes / kChunk; ++chunk) {
     if (writers[chunk] >= 0) {
-      Fail("TMA or wgmma reads what thread " + to_string(writers[chunk]) + " stored without a fence");
+      Fail("TMA or wgmma reads what thread " + to_string(writers[chunk]) +
+           " stored without a fence");
     }
   }
   return data;

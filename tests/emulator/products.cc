@@ -42,7 +42,8 @@ void ReadOperand(u64 descriptor, bool transposed, bool bfloat16, int first, int 
     for (int i = 0; i < count; i += transposed ? 8 : 1) {
       const int at = first + i;
       if (transposed) {
-        const u16* values = chunk(start + at / 64 * leading + k / 8 * stride + k % 8 * 128 + at % 64 * 2);
+        const u16* values =
+            chunk(start + at / 64 * leading + k / 8 * stride + k % 8 * 128 + at % 64 * 2);
         for (int j = 0; j < 8; ++j) matrix[k][i + j] = Decode(values[j], bfloat16);
       } else {
         const u16* values = chunk(start + at / 8 * stride + at % 8 * 128 + k * 2);
@@ -64,7 +65,8 @@ void Execute(const Product* (&lanes)[kWarp], int warp_in_group) {
     }
     for (int i = 0; own.a_registers && i < 8; ++i) {
       const u16 bits = own.a_registers[i / 2] >> i % 2 * 16;
-      a[lane % 4 * 2 + i % 2 + i / 4 * 8][lane / 4 + i / 2 % 2 * 8] = Decode(bits, product.bfloat16);
+      a[lane % 4 * 2 + i % 2 + i / 4 * 8][lane / 4 + i / 2 % 2 * 8] =
+          Decode(bits, product.bfloat16);
     }
   }
   if (!product.a_registers) {

@@ -70,14 +70,16 @@ void RunThread() {
   thread.state = Thread::kStarted;
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack.ss_sp = static_cast<char*>(stacks.memory) + (seat * kMaxThreads + thread.index) * kStackBytes;
+  start.uc_stack.ss_sp =
+      static_cast<char*>(stacks.memory) + (seat * kMaxThreads + thread.index) * kStackBytes;
   start.uc_stack.ss_size = kStackBytes;
   makecontext(&start, RunThread, 0);
   setcontext(&start);
 }
 
 bool IsReady(const Thread& thread) {
-  return thread.state != Thread::kDone && (!thread.gate || thread.gate->openings % 2 != thread.parity);
+  return thread.state != Thread::kDone &&
+         (!thread.gate || thread.gate->openings % 2 != thread.parity);
 }
 
 bool RunWarp(Block& block, int warp, int seat) {
@@ -127,7 +129,8 @@ std::unique_ptr<Block> NewBlock(int index, const jaxplay::Launch& launch) {
   block->warps.resize(launch.threads / kWarp);
   for (Warp& warp : block->warps) warp.registers = 0;
   block->allocation.reset(new u8[launch.shared_bytes + 1024]);
-  block->shared = block->allocation.get() + -reinterpret_cast<uintptr_t>(block->allocation.get()) % 1024;
+  block->shared =
+      block->allocation.get() + -reinterpret_cast<uintptr_t>(block->allocation.get()) % 1024;
   block->shared_bytes = launch.shared_bytes;
   std::memset(block->shared, kPoison, launch.shared_bytes);
   block->unfenced_by.assign(launch.shared_bytes / kChunk + 1, -1);
@@ -136,7 +139,8 @@ std::unique_ptr<Block> NewBlock(int index, const jaxplay::Launch& launch) {
 
 void CheckLaunch(const jaxplay::Launch& launch, const Entry& entry) {
   if (launch.shared_bytes > kMaxSharedBytes) {
-    throw std::runtime_error("too much shared memory: " + to_string(launch.shared_bytes) + " bytes");
+    throw std::runtime_error("too much shared memory: " + to_string(launch.shared_bytes) +
+                             " bytes");
   }
   if (launch.threads < 1 || launch.threads > kMaxThreads || launch.threads % kWarp ||
       launch.blocks < 1 || launch.blocks >> 31) {
@@ -168,7 +172,8 @@ void RunGrid(Call& call, const jaxplay::Launch& launch, const Entry& entry, cons
       Advance(*block, seat);
       if (block->running > 0) continue;
       for (const auto& [address, barrier] : block->mbarriers) {
-        if (!barrier.copies.empty()) throw std::runtime_error("a block exits with a load in flight");
+        if (!barrier.copies.empty())
+          throw std::runtime_error("a block exits with a load in flight");
       }
       block.reset();
       ++finished;

@@ -29,7 +29,9 @@ def test_the_default_folder_is_the_users_cache(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda e: e[:-1], lambda e: b"", lambda e: e[:-1] + b"?"], ids=["cut", "empty", "changed"]
+    "damage",
+    [lambda e: e[:-1], lambda e: b"", lambda e: e[:-1] + b"?"],
+    ids=["cut", "empty", "changed"],
 )
 def test_a_damaged_entry_is_rebuilt(folder, damage):
     assert cache.cached("key", lambda: b"first") == cache.cached("key", lambda: b"unused")

@@ -108,12 +108,14 @@ struct AttentionBackward {
         multiply_query_gradient(score_slot, piece);
         begin_products(key_gradient, value_gradient);
         if (i == 0) {
-          multiply<Element, kQueries>(value_gradient, all_weights.columns(),
-                   shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
+          multiply<Element, kQueries>(
+              value_gradient, all_weights.columns(),
+              shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
         }
         if (i == kOwnPieces - 1) {
           multiply<Element, kQueries>(key_gradient, all_score_gradients.columns(),
-                   shared.queries[stage].columns(warpgroup * kOwnHead / kPanel), true);
+                                      shared.queries[stage].columns(warpgroup * kOwnHead / kPanel),
+                                      true);
         }
         commit_products();
         finish_products<1>(query_gradient);
@@ -134,7 +136,8 @@ struct AttentionBackward {
                                            shared.queries[stage].rows(first_query), false);
       commit_products();
       multiply<Element, Config::value_size>(gradients, shared.values.rows(first_key),
-                                            shared.output_gradients[stage].rows(first_query), false);
+                                            shared.output_gradients[stage].rows(first_query),
+                                            false);
       commit_products();
 
       const Step step = shared.steps[stage].load();
@@ -145,8 +148,8 @@ struct AttentionBackward {
       finish_products<1>(scores);
       const float factor = to_logits(scores, scale);
       if (flags & Step::kCrossesMask) {
-        shared.band.load().apply(scores, shared.work.load().row + warp_key, step.column + first_query,
-                                 -kInfinity);
+        shared.band.load().apply(scores, shared.work.load().row + warp_key,
+                                 step.column + first_query, -kInfinity);
       }
       for_each_with_column(statistics.log_sum_exp, [&](int i, float log_sum_exp) {
         scores[i] = fast_exp2(multiply_add(scores[i], factor, -log_sum_exp));
@@ -155,8 +158,9 @@ struct AttentionBackward {
       scores.pin();
       shared.query_ring.hold_back_products(query_slot);
       finish_products<0>(gradients);
-      for_each_with_column(statistics.delta,
-                           [&](int i, float delta) { gradients[i] = scores[i] * (gradients[i] - delta); });
+      for_each_with_column(statistics.delta, [&](int i, float delta) {
+        gradients[i] = scores[i] * (gradients[i] - delta);
+      });
       weights = scores.template packed<Element>();
       score_gradients = gradients.template packed<Element>();
       return flags & Step::kLast;
@@ -196,7 +200,8 @@ struct AttentionBackward {
         }
       }
       if constexpr (!kWide) {
-        store_from_warp([&] { bulk_add(arguments.query_gradient, first, outbox, 4 * Layout::kWarpFloats); });
+        store_from_warp(
+            [&] { bulk_add(arguments.query_gradient, first, outbox, 4 * Layout::kWarpFloats); });
       }
     }
 
@@ -218,9 +223,10 @@ struct AttentionBackward {
       int next_panel = 0;
       auto send = [&](const auto& gradient, const TensorMap& map) {
         const int first = kWide ? warpgroup * 2 * gradient.kSize : 0;
-        shared.outboxes[warp].panels.template send<Element>(gradient, next_panel, [&](u32 from, int column) {
-          tma_store(map, from, first + column, work.head, work.row + warp_key, work.batch);
-        });
+        shared.outboxes[warp].panels.template send<Element>(
+            gradient, next_panel, [&](u32 from, int column) {
+              tma_store(map, from, first + column, work.head, work.row + warp_key, work.batch);
+            });
       };
       send(value_gradient, arguments.value_gradient);
       send(key_gradient, arguments.key_gradient);

@@ -28,13 +28,15 @@ struct AttentionBackwardFinish {
     int batch = block_index();
     const int head = arguments.heads.take_remainder(batch);
     const int tile_index = arguments.tiles.take_remainder(batch);
-    const int scratch_tile = (batch * arguments.heads.value + head) * arguments.tiles.value + tile_index;
+    const int scratch_tile =
+        (batch * arguments.heads.value + head) * arguments.tiles.value + tile_index;
     const int piece = warp_index() / 4, warp = warp_index() % 4;
 
     typename Layout::Piece sums;
     const i64 first = Layout::warp_offset(scratch_tile, piece, warp);
     UNROLL for (int i = 0; i < sums.kSize; i += 4) {
-      const auto four = arguments.sums.template load<Vector<float, 4>>(first + Layout::thread_offset(i));
+      const auto four =
+          arguments.sums.template load<Vector<float, 4>>(first + Layout::thread_offset(i));
       UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = four.at[j];
     }
     sums.scale(arguments.scale.at(batch, head));
@@ -45,7 +47,8 @@ struct AttentionBackwardFinish {
 
     if (thread_index() == 0) {
       UNROLL for (int i = 0; i < tile.kPanels; ++i) {
-        tma_store(arguments.query_gradient, tile.panel(i), i * kPanel, head, tile_index * kQueries, batch);
+        tma_store(arguments.query_gradient, tile.panel(i), i * kPanel, head, tile_index * kQueries,
+                  batch);
       }
       commit_stores();
       wait_stores_read<0>();

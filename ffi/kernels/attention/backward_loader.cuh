@@ -17,8 +17,8 @@ template <class Config>
 struct BackwardStorage {
   static constexpr int kQueries = Config::queries, kKeys = Config::keys, kStages = Config::stages;
 
-  // A warpgroup's registers hold the gradients of 64 keys and values up to a size of 128. With wider
-  // heads the two warpgroups share 64 keys, and each keeps half of the features.
+  // A warpgroup's registers hold the gradients of 64 keys and values up to a size of 128. With
+  // wider heads the two warpgroups share 64 keys, and each keeps half of the features.
   static constexpr bool kWide = kKeys == 64;
   static constexpr int kHeadTile = kWide ? round_up(Config::head_size, 128) : Config::head_size;
   static constexpr int kValueTile = kWide ? round_up(Config::value_size, 128) : Config::value_size;
@@ -78,7 +78,8 @@ struct BackwardLoader {
         NO_UNROLL for (int member = problem.group - 1; member >= 0; --member) {
           const bool last = i == visible.begin && member == 0;
           load_queries(batch, first_head + member, {i * kQueries, crosses | last * Step::kLast});
-          if (!keys_loaded) load_keys({batch, key_head, key, problem.scale.at(batch, first_head)}, band);
+          if (!keys_loaded)
+            load_keys({batch, key_head, key, problem.scale.at(batch, first_head)}, band);
           keys_loaded = true;
         }
       }
@@ -100,10 +101,11 @@ struct BackwardLoader {
 
   DEVICE void load_queries(int batch, int head, Step step) {
     constexpr int kStatisticsBytes = sizeof(typename Storage::Statistics);
-    constexpr int kBytes = Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
+    constexpr int kBytes =
+        Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
     const Problem& problem = arguments.problem;
-    const int scratch_tile =
-        (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) + step.column / kQueries;
+    const int scratch_tile = (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) +
+                             step.column / kQueries;
     const int stage = query_slot.stage();
 
     shared.query_ring.acquire(query_slot);
@@ -111,7 +113,8 @@ struct BackwardLoader {
     shared.scratch_tiles[stage].store(scratch_tile);
     const u32 barrier = shared.query_ring.expect(query_slot, kBytes);
     shared.queries[stage].load(arguments.query, barrier, 0, head, step.column, batch);
-    shared.output_gradients[stage].load(arguments.output_gradient, barrier, 0, head, step.column, batch);
+    shared.output_gradients[stage].load(arguments.output_gradient, barrier, 0, head, step.column,
+                                        batch);
     bulk_load(shared_address(shared.statistics + stage), arguments.statistics,
               i64(scratch_tile) * 2 * kQueries, kStatisticsBytes, barrier);
     query_slot.advance();

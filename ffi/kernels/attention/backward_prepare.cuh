@@ -46,7 +46,8 @@ struct AttentionBackwardPrepare {
     // All loads come before the first store, so that they are in flight together.
     float delta[kQueries / kRowsAtOnce] = {};
     UNROLL for (int i = 0; i < kQueries / kRowsAtOnce; ++i) {
-      const int query = smaller(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);
+      const int query =
+          smaller(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);
       const i64 row = batch * arguments.batch_stride + head * arguments.head_stride +
                       query * arguments.query_stride;
       UNROLL for (int panel = 0; panel < Config::value_size; panel += kPanel) {
@@ -68,7 +69,8 @@ struct AttentionBackwardPrepare {
     if (const int row = first_row + part * kRowsAtOnce; row < kQueries) {
       const int query = tile * kQueries + row;
       const i64 at = batch_head * arguments.queries + query;
-      const float log_sum_exp = query < arguments.queries ? arguments.log_sum_exp.load(at) : -kInfinity;
+      const float log_sum_exp =
+          query < arguments.queries ? arguments.log_sum_exp.load(at) : -kInfinity;
       const bool sees_keys = log_sum_exp != -kInfinity;
       if (sees_keys && arguments.log_sum_exp_gradient) {
         own_delta -= arguments.log_sum_exp_gradient.load(at);

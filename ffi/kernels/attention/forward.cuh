@@ -1,8 +1,8 @@
 // Attention forward for Hopper, after FlashAttention-3.
 //
-// A block keeps a tile of queries, 64 to a warpgroup, and walks the visible tiles of keys. Each step
-// multiplies out the scores of one tile and the values of the one before, and computes the softmax
-// while the second product runs. Steps run on across query tiles when two of those fit.
+// A block keeps a tile of queries, 64 to a warpgroup, and walks the visible tiles of keys. Each
+// step multiplies out the scores of one tile and the values of the one before, and computes the
+// softmax while the second product runs. Steps run on across query tiles when two of those fit.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -106,7 +106,8 @@ struct AttentionForward {
       const auto slot = key_slot.previous();
       shared.value_ring.acquire(slot);
       const u32 barrier = shared.value_ring.expect(slot, ValueTile::kBytes);
-      shared.values[slot.stage()].load(arguments.value, barrier, 0, owed.head, owed.key, owed.batch);
+      shared.values[slot.stage()].load(arguments.value, barrier, 0, owed.head, owed.key,
+                                       owed.batch);
       owed.key = Work::kNone;
     }
   };
@@ -254,7 +255,8 @@ struct AttentionForward {
       }
       store_from_warp([&] {
         UNROLL for (int i = 0; i < tile.kPanels; ++i) {
-          tma_store(arguments.output, tile.panel(i, 16 * warp), i * kPanel, work.head, row, work.batch);
+          tma_store(arguments.output, tile.panel(i, 16 * warp), i * kPanel, work.head, row,
+                    work.batch);
         }
       });
       storing = true;

@@ -44,7 +44,8 @@ struct alignas(16) Band {
       const int begin = seen.begin - column - scores.first_column();
       const u32 width = larger(seen.end - seen.begin, 0);
       UNROLL for (int i = 0; i < scores.kSize; ++i) {
-        if (scores.half(i) == half && u32(scores.column_step(i) - begin) >= width) scores[i] = hidden;
+        if (scores.half(i) == half && u32(scores.column_step(i) - begin) >= width)
+          scores[i] = hidden;
       }
     }
   }

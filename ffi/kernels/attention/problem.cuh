@@ -39,7 +39,9 @@ struct Schedule {
   Divisor last_section_heads;
 
   DEVICE int first() const { return block_index(); }
-  DEVICE int after(int tile) const { return block_count() + (taken ? taken.fetch_add(0, 1) : tile); }
+  DEVICE int after(int tile) const {
+    return block_count() + (taken ? taken.fetch_add(0, 1) : tile);
+  }
 
   DEVICE TileIndex locate(int tile) const {
     int section = tile;

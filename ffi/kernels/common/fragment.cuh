@@ -8,7 +8,7 @@ template <int COLUMNS>
 struct PackedFragment {
   u32 pairs[COLUMNS / 4];
 
-  DEVICE void pin() { UNROLL for (int i = 0; i < COLUMNS / 4; ++i) ::pin(pairs[i]); }
+  DEVICE void pin() { UNROLL for (int i = 0; i < COLUMNS / 4; ++i) pin_register(pairs[i]); }
 };
 
 // A thread holds two rows, eight apart, and in them two neighbouring columns of every eight.
@@ -26,7 +26,7 @@ struct Fragment {
   DEVICE float& operator[](int i) { return values[i]; }
   DEVICE float operator[](int i) const { return values[i]; }
 
-  DEVICE void pin() { UNROLL for (int i = 0; i < kSize; ++i) ::pin(values[i]); }
+  DEVICE void pin() { UNROLL for (int i = 0; i < kSize; ++i) pin_register(values[i]); }
   DEVICE void clear() { UNROLL for (int i = 0; i < kSize; ++i) values[i] = 0; }
   DEVICE void scale(float factor) { UNROLL for (int i = 0; i < kSize; ++i) values[i] *= factor; }
 

@@ -60,8 +60,8 @@ struct FilterGradient {
       const int all_blocks = arguments.taps * arguments.tap_blocks.value;
       const int blocks = smaller(kTileBlocks, all_blocks - work.first_block);
       int tap_index = work.first_block + lane;
-      const int channel =
-          work.group * arguments.group_inputs + arguments.tap_blocks.take_remainder(tap_index) * kPanel;
+      const int channel = work.group * arguments.group_inputs +
+                          arguments.tap_blocks.take_remainder(tap_index) * kPanel;
       const auto tap = arguments.windows.tap(tap_index);
 
       NO_UNROLL for (int step = 0; step < work.steps; ++step) {
@@ -71,11 +71,12 @@ struct FilterGradient {
         shared.ring.acquire(slot);
         if (elect()) {
           shared.ring.expect(slot, blocks * InputTile::kPanelBytes + GradientTile::kBytes);
-          shared.gradients[slot.stage()].load(arguments.output_gradient, barrier, work.output, pixel, 0, 0);
+          shared.gradients[slot.stage()].load(arguments.output_gradient, barrier, work.output,
+                                              pixel, 0, 0);
         }
         if (lane < blocks) {
-          tma_load_im2col(shared.inputs[slot.stage()].panel(lane), arguments.input, barrier, channel,
-                          corner.at, corner.image, tap.offset);
+          tma_load_im2col(shared.inputs[slot.stage()].panel(lane), arguments.input, barrier,
+                          channel, corner.at, corner.image, tap.offset);
         }
         sync_warp();
         slot.advance();
@@ -100,9 +101,10 @@ struct FilterGradient {
         UNROLL for (int half = 0; half < 2; ++half) {
           const int channel = first_channel + product.sums[i].row(half);
           if (tap >= arguments.taps || channel >= arguments.group_inputs) continue;
-          const i64 row = (i64(work.split) * arguments.taps + tap) * arguments.group_inputs + channel;
-          store_row(product.sums[i], half, arguments.partials, row * arguments.outputs + work.output,
-                    arguments.outputs - work.output);
+          const i64 row =
+              (i64(work.split) * arguments.taps + tap) * arguments.group_inputs + channel;
+          store_row(product.sums[i], half, arguments.partials,
+                    row * arguments.outputs + work.output, arguments.outputs - work.output);
         }
       }
     }
@@ -112,6 +114,7 @@ struct FilterGradient {
     Storage& shared = shared_storage<Storage>();
     if (thread_index() == 0) shared.ring.initialise(1, Block::kComputeWarps);
     sync_block();
-    Block::run([&] { load(arguments, shared); }, [&](int warp) { compute(arguments, shared, warp); });
+    Block::run([&] { load(arguments, shared); },
+               [&](int warp) { compute(arguments, shared, warp); });
   }
 };

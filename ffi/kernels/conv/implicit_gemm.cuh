@@ -1,8 +1,8 @@
 // Convolution as a matrix product for Hopper: (pixels) x (taps, channels) x (output channels).
 //
-// TMA gathers the windows of a tile of pixels, one tap and 64 channels at a time, so the left matrix
-// never exists. The input gradient is the same product with the filter transposed. With a stride it
-// is launched once per phase, on that phase's taps and pixels.
+// TMA gathers the windows of a tile of pixels, one tap and 64 channels at a time, so the left
+// matrix never exists. The input gradient is the same product with the filter transposed. With a
+// stride it is launched once per phase, on that phase's taps and pixels.
 #pragma once
 
 #include "common/outbox.cuh"
@@ -110,7 +110,8 @@ struct ImplicitGemm {
   }
 
   static DEVICE i64 output_row(const Arguments& arguments, int pixel) {
-    return i64(arguments.output_pixels.of(pixel, arguments.windows, &Axis::positions)) * arguments.outputs;
+    return i64(arguments.output_pixels.of(pixel, arguments.windows, &Axis::positions)) *
+           arguments.outputs;
   }
 
   static DEVICE void store_float32(const Arguments& arguments, const Fragment<kChannels>& sums,
@@ -119,7 +120,8 @@ struct ImplicitGemm {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int pixel = first_pixel + sums.row(half);
       if (pixel >= arguments.pixels) continue;
-      store_row(sums, half, output, output_row(arguments, pixel) + channel, arguments.outputs - channel);
+      store_row(sums, half, output, output_row(arguments, pixel) + channel,
+                arguments.outputs - channel);
     }
   }
 

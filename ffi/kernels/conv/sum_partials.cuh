@@ -25,7 +25,8 @@ struct SumPartials {
 
     Vector<float, 4> sum = {};
     for (int split = lane / 8; inside && split < arguments.splits; split += 4) {
-      const auto part = arguments.partials.template load<Vector<float, 4>>(split * arguments.values + first);
+      const auto part =
+          arguments.partials.template load<Vector<float, 4>>(split * arguments.values + first);
       UNROLL for (int i = 0; i < 4; ++i) sum.at[i] += part.at[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) {

@@ -8,10 +8,10 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-#define DEFINE_KERNEL(symbol, Kernel)                                 \
-  extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) void symbol( \
-      const __grid_constant__ Kernel::Arguments arguments) {          \
-    Kernel::run(arguments);                                           \
+#define DEFINE_KERNEL(symbol, Kernel)                                                         \
+  extern "C" __global__ __launch_bounds__(                                                    \
+      Kernel::kThreads, 1) void symbol(const __grid_constant__ Kernel::Arguments arguments) { \
+    Kernel::run(arguments);                                                                   \
   }
 
 // NVRTC has no offsetof.
@@ -46,7 +46,8 @@ DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 // True in one lane, the same one each time.
 DEVICE bool elect() {
   u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 

@@ -60,7 +60,8 @@ DEVICE void bulk_load(u32 destination, Global<T> source, i64 index, int bytes, u
 
 DEVICE void tma_store(const TensorMap& map, u32 source, int x, int y, int z, int w) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
       "r"(source), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }

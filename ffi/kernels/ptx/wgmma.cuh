@@ -25,5 +25,5 @@ DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving work on a register across a fence or a wait.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -8,9 +8,11 @@
 #define UNROLL
 #define NO_UNROLL
 #define OFFSET_OF __builtin_offsetof
-#define DEFINE_KERNEL(symbol, Kernel)                                                           \
-  extern "C" __attribute__((visibility("default"))) const emulator::Entry symbol = {            \
-      [](const void* arguments) { Kernel::run(*static_cast<const Kernel::Arguments*>(arguments)); }, \
+#define DEFINE_KERNEL(symbol, Kernel)                                                \
+  extern "C" __attribute__((visibility("default"))) const emulator::Entry symbol = { \
+      [](const void* arguments) {                                                    \
+        Kernel::run(*static_cast<const Kernel::Arguments*>(arguments));              \
+      },                                                                             \
       sizeof(Kernel::Arguments)};
 
 // thread.cuh
@@ -21,7 +23,9 @@ inline int block_count() { return emulator::BlockCount(); }
 inline void sync_block() { emulator::SyncBlock(); }
 inline void sync_warp() { emulator::Exchange(0); }
 inline void sync_named(int barrier, int threads) { emulator::NamedBarrier(barrier, threads, true); }
-inline void arrive_named(int barrier, int threads) { emulator::NamedBarrier(barrier, threads, false); }
+inline void arrive_named(int barrier, int threads) {
+  emulator::NamedBarrier(barrier, threads, false);
+}
 
 template <class T>
 T shuffle(T value, int lane) {
@@ -141,14 +145,17 @@ inline void fence_async() { emulator::FenceAsync(); }
 
 inline void mbarrier_init(u32 barrier, int arrivals) { emulator::MbarrierInit(barrier, arrivals); }
 inline void mbarrier_arrive(u32 barrier) { emulator::MbarrierArrive(barrier, 0); }
-inline void mbarrier_arrive_expecting(u32 barrier, int bytes) { emulator::MbarrierArrive(barrier, bytes); }
+inline void mbarrier_arrive_expecting(u32 barrier, int bytes) {
+  emulator::MbarrierArrive(barrier, bytes);
+}
 inline void mbarrier_wait(u32 barrier, u32 parity) { emulator::MbarrierWait(barrier, parity); }
 
 // tma.cuh
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 
-inline void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+inline void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z,
+                     int w) {
   const int coordinates[] = {x, y, z, w};
   emulator::TensorLoad(destination, &map, barrier, 4, coordinates, nullptr);
 }
@@ -164,8 +171,8 @@ void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int cha
 
 template <class T>
 void bulk_load(u32 destination, Global<T> source, i64 index, int bytes, u32 barrier) {
-  emulator::BulkLoad(destination, source.template checked<Vector<u32, 4>>(index, false, bytes), bytes,
-                     barrier);
+  emulator::BulkLoad(destination, source.template checked<Vector<u32, 4>>(index, false, bytes),
+                     bytes, barrier);
 }
 
 inline void tma_store(const TensorMap& map, u32 source, int x, int y, int z, int w) {
@@ -188,7 +195,8 @@ void wait_stores_read() {
 
 template <class Element, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
 void wgmma(float* d, u64 a, u64 b, bool add) {
-  emulator::IssueProduct({d, nullptr, a, b, N, is_same<Element, BFloat16>, TRANSPOSE_A, TRANSPOSE_B, add});
+  emulator::IssueProduct(
+      {d, nullptr, a, b, N, is_same<Element, BFloat16>, TRANSPOSE_A, TRANSPOSE_B, add});
 }
 
 template <class Element, int N, bool TRANSPOSE_B>
@@ -204,5 +212,5 @@ void wgmma_wait() {
   emulator::WaitProducts(PENDING);
 }
 
-inline void pin(float&) {}
-inline void pin(u32&) {}
+inline void pin_register(float&) {}
+inline void pin_register(u32&) {}
