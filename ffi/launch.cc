@@ -60,13 +60,13 @@ void RunLaunch(Device& device, const Launch& launch, const std::vector<Buffer>& 
   }
   alignas(kTensorMapBytes) std::byte arguments[kMaxArgumentBytes];
   std::memcpy(arguments, launch.arguments.data(), launch.arguments.size_bytes());
-  auto resolve = [&](Address address) { return buffers[address.buffer].data() + address.offset; };
   for (const PointerPatch& patch : launch.pointers) {
-    const std::byte* pointer = resolve(patch.address);
+    const std::byte* pointer = buffers[patch.address.buffer].data() + patch.address.offset;
     std::memcpy(arguments + patch.at, &pointer, sizeof pointer);
   }
   for (const TensorMapPatch& patch : launch.tensor_maps) {
-    device.Encode(patch.map, resolve(patch.address), arguments + patch.at);
+    const auto [buffer, offset] = patch.address;
+    device.Encode(patch.map, buffers[buffer].data(), offset, arguments + patch.at);
   }
   device.Start(launch, arguments);
 }

@@ -57,9 +57,11 @@ class Parser {
     return buffer;
   }
 
-  Address ReadAddress() {
+  // A tensor map whose first elements are never touched may start before its buffer.
+  Address ReadAddress(bool may_precede = false) {
     const Address address{Buffer(), Word()};
-    Require(Fits(address.offset, 0, buffer_bytes_[address.buffer]),
+    Require(Fits(address.offset, 0, buffer_bytes_[address.buffer]) ||
+                (may_precede && address.offset < 0),
             "an address lies outside its buffer");
     return address;
   }
@@ -91,7 +93,7 @@ class Parser {
     }
     for (int64_t count = Word(); count > 0; --count) {
       launch.tensor_maps.push_back(
-          {PatchOffset(launch, kTensorMapBytes), ReadAddress(), ReadTensorMap()});
+          {PatchOffset(launch, kTensorMapBytes), ReadAddress(/*may_precede=*/true), ReadTensorMap()});
     }
     return launch;
   }

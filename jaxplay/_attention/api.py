@@ -1,5 +1,6 @@
 """The public attention functions."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,15 +9,15 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxplay._attention import select
+from jaxplay._attention import cudnn, select
 from jaxplay._attention.arguments import Checked, check, check_heads_first
 from jaxplay._attention.operands import to_operands
 from jaxplay._attention.primitive import attention
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Policy, Spec
-from jaxplay._runtime.checks import as_flag, to_device
+from jaxplay._runtime.checks import to_device
 from jaxplay._runtime.partition import shard_like
-from jaxplay._runtime.select import warn_of_missing_tools
+from jaxplay._runtime.select import logger, warn_of_missing_tools
 
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 
@@ -64,7 +65,8 @@ def dot_product_attention(
         key_value_seq_lengths: `(...,)`. Later keys and values are ignored, whatever they hold.
         local_window_size: How far a query sees to the `(left, right)`, inclusive. One integer
             serves both sides, and None leaves a side unbounded. May be traced.
-        implementation: The back end to force. None takes the first that is enabled and able.
+        implementation: "flash", "efficient", "cudnn" or "math" (also "xla"). None takes the first
+            of them that is enabled and able.
         return_residual: Also return the logits' log-sum-exp, `(..., T, N)`, in at least float32.
         query_offset: The first query's position among the keys: an integer, or `(...,)`.
         segment_ids: `(..., T)`, or a pair for queries and keys. Equal ids attend each other.
@@ -95,9 +97,8 @@ def dot_product_attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
     )
-    policy = current_policy(implementation, precision)
-    residual = as_flag("return_residual", return_residual)
-    return _attention(to_device(checked), spec, policy, residual)
+    policy = current_policy(implementation, precision, return_residual)
+    return _attention(to_device(checked), spec, policy)
 
 
 def scaled_dot_product_attention(
@@ -135,23 +136,28 @@ def scaled_dot_product_attention(
     spec, checked = check_heads_first(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, dropout_key
     )
-    return _attention(to_device(checked), spec, current_policy(), False)
+    return _attention(to_device(checked), spec, current_policy())
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _attention(checked: Checked, spec: Spec, policy: Policy, return_residual: bool) -> Any:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _attention(checked: Checked, spec: Spec, policy: Policy) -> Any:
     x = to_operands(spec, checked)
     choice = select.choose(policy, spec, x)
-    choice.require("attention")
+    backend = choice.require("attention")
     if choice.reasons:
         warn_of_missing_tools(policy.device)
 
-    output, log_sum_exp = attention(x, spec, policy)
+    if backend == "cudnn":
+        logger.info("Attention runs on cudnn%s", choice.describe_reasons())
+        on_math = dataclasses.replace(policy, order=("math",), disabled=())
+        output = cudnn.attend(x, spec, lambda x: attention(x, spec, on_math)[0])
+    else:
+        output, log_sum_exp = attention(x, spec, policy)
     sharding = jax.typeof(x.query).sharding
     rows = tuple(sharding.spec)[: x.query.ndim - 1]
     output = shard_like(output, sharding.update(spec=PartitionSpec(*rows, None)))
     if spec.heads_first:
         return output[:, 0] if checked.query.ndim == 2 else jnp.swapaxes(output, -2, -3)
-    if return_residual:
+    if policy.returns_residual:
         return output, shard_like(log_sum_exp, sharding.update(spec=PartitionSpec(*rows)))
     return output

@@ -76,6 +76,16 @@ def check(
         _warn_of_alignment(sizes, "Pass query_offset=0 to keep that, or S - T to align the ends.")
     constant_scale, scale = _check_scale(scale, query.shape[-1])
     rate = _check_rate("dropout_rate", dropout_rate)
+    offset = _check_per_row("query_offset", query_offset, sizes)
+    if is_integer(query_offset) and query_offset == 0:
+        offset = None
+
+    # Constant sides of a window need no operand.
+    lowest, highest = None, 0 if causal else None
+    if isinstance(left, np.ndarray):
+        lowest, left = -int(left), None
+    if isinstance(right, np.ndarray):
+        highest, right = 0 if causal else int(right), None
 
     checked = Checked(
         query,
@@ -89,13 +99,17 @@ def check(
         key_lengths=_check_per_row("key_value_seq_lengths", key_value_seq_lengths, sizes),
         left=left,
         right=right,
-        offset=_check_per_row("query_offset", query_offset, sizes),
+        offset=offset,
         segments=_check_segments(segment_ids, sizes),
         dropout_key=_check_key(dropout_key) if rate else None,
     )
     has_lengths = checked.query_lengths is not None or checked.key_lengths is not None
     cap = _check_cap(logits_soft_cap)
-    return Spec(constant_scale, causal, has_lengths, cap, rate, heads_first=False), checked
+    moving = any(each is not None for each in (left, right, offset))
+    spec = Spec(
+        constant_scale, (lowest, highest), moving, has_lengths, cap, rate, heads_first=False
+    )
+    return spec, checked
 
 
 def check_heads_first(
@@ -131,7 +145,8 @@ def check_heads_first(
         bias = _check_scores("attn_mask", attn_mask, jnp.floating, "boolean or floating", sizes)
     dropout_key = _check_key(dropout_key) if rate else None
     checked = Checked(query, key, value, bias, mask, scale, dropout_key=dropout_key)
-    return Spec(constant_scale, causal, False, None, rate, heads_first=True), checked
+    bounds = (None, 0 if causal else None)
+    return Spec(constant_scale, bounds, False, False, None, rate, heads_first=True), checked
 
 
 def _check_inputs(query: Any, key: Any, value: Any, heads_first: bool) -> list[Shaped]:

@@ -1,292 +1,262 @@
-"""The `flash` back end: tiles and launch plans for the kernels in ffi/kernels/attention."""
+"""The `flash` back end: launch plans for the kernels in ffi/kernels/attention/flash."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplay._attention import flash_tiles, side_gradients
+from jaxplay._attention.call import Call, Struct, why_too_large
+from jaxplay._attention.flash_tiles import PANEL
+from jaxplay._attention.side_gradients import Saved
 from jaxplay._attention.spec import Operands, Policy, Spec
-from jaxplay._runtime.arguments import Aligned16, Buffer, TensorMap, divisor
+from jaxplay._runtime.arguments import Buffer, TensorMap, divisor
 from jaxplay._runtime.device import why_not_hopper
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel, Setting
-from jaxplay._runtime.plan import Plan
 from jaxplay._runtime.select import why_not_concrete
 
-_PANEL = 64
 # What one section of the schedule may occupy of the 50 MB L2 cache.
 _SECTION_BYTES = 24 << 20
-
-_UNFUSED = {
-    "bias": "a bias",
-    "mask": "a mask array",
-    "scale": "a traced scale",
-    "sinks": "sinks",
-    "query_segments": "segment_ids",
-    "seeds": "dropout",
-}
 
 
 def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
     reasons = why_not_hopper(policy.device)
     if x.query.dtype not in (jnp.float16, jnp.bfloat16):
         reasons.append(
-            f"query is {x.query.dtype}; flash needs float16 or bfloat16. Cast the inputs."
+            f"query is {x.query.dtype}; flash needs float16 or bfloat16. "
+            'Cast the inputs, or use implementation="efficient".'
         )
-    options = [text for name, text in _UNFUSED.items() if getattr(x, name) is not None]
-    options += ["sequence lengths"] * spec.has_lengths + ["a soft cap"] * bool(spec.soft_cap)
-    reasons += [f'flash does not take {text}. Use implementation="math".' for text in options]
     if symbolic := why_not_concrete(*x[:3]):
         return reasons + symbolic
-
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
         if size % 8 or size > 256:
             reasons.append(
                 f"{name}'s head size is {size}; flash needs a multiple of 8 up to 256. "
-                "Pad with zeros, and pass the original scale."
+                'Use implementation="efficient".'
             )
-    for name, array in (("query", x.query), ("key", x.key)):
-        *batch, length, heads, _ = array.shape
-        if length >= 2**29 or math.prod(batch) * heads * ceil_div(length, 64) >= 2**30:
-            reasons.append(f"{name} has shape {array.shape}, which is too many tiles. Split it.")
-    return reasons
+    return reasons + why_too_large(x, 64)
 
 
-@dataclasses.dataclass(frozen=True)
-class ForwardTiles:
-    warpgroups: int  # 64 queries each.
-    keys: int
-    stages: int
-    query_stages: int
-
-
-@dataclasses.dataclass(frozen=True)
-class BackwardTiles:
-    queries: int
-    keys: int
-    stages: int
-
-
-def forward_tiles(size: int, masked: bool) -> ForwardTiles:
-    if size <= 64:
-        return ForwardTiles(warpgroups=3, keys=128, stages=3, query_stages=2)
-    if size <= 128:
-        return ForwardTiles(warpgroups=2, keys=128 if masked else 160, stages=2, query_stages=2)
-    if size <= 192:
-        return ForwardTiles(warpgroups=2, keys=112, stages=2, query_stages=1)
-    return ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
-
-
-def backward_tiles(size: int) -> BackwardTiles:
-    if size <= 64:
-        return BackwardTiles(queries=128, keys=128, stages=2)
-    if size <= 128:
-        return BackwardTiles(queries=64, keys=128, stages=3)
-    return BackwardTiles(queries=64, keys=64, stages=2)
-
-
-class _Call:
-    """What the forward's and the backward's plans share."""
-
-    def __init__(self, x: Operands, spec: Spec, policy: Policy) -> None:
-        assert policy.device is not None
-        self.plan = Plan(policy.device)
-        self.device = policy.device
-        self.spec = spec
-        *batch, self.queries, self.heads, self.head_size = x.query.shape
-        self.keys, self.key_heads, self.value_size = x.value.shape[-3:]
-        self.batch_shape, self.batch = tuple(batch), math.prod(batch)
-        self.dtype = x.query.dtype
-        self.masked = spec.causal or x.band is not None
-        self.widest = max(self.head_size, self.value_size)
-
-        # XLA is asked for the caller's layout, so a transpose before the call costs nothing.
-        first = len(batch)
-        self.residual_order = (*range(first), first + 1, first)
-        self.order = (*self.residual_order, first + 2) if spec.heads_first else None
-        self.query, self.key, self.value = (self.plan.operand(a, self.order) for a in x[:3])
-
-        band = Aligned16(
-            rows=self.queries,
-            columns=self.keys,
-            lowest=-self.queries,
-            highest=0 if spec.causal else self.keys,
-        )
-        self.scale = self._per_batch(None, spec.scale)
-        self.problem = {
-            "band": self._per_batch(x.band, band),
-            "scale": self.scale,
-            "queries": self.queries,
-            "heads": self.heads,
-            "group": self.heads // self.key_heads,
-        }
-
-    def _per_batch(self, array: jax.Array | None, constant: Any) -> dict[str, Any]:
-        buffer, stride = None, 0
-        if array is not None:
-            rank = len(self.batch_shape)
-            if math.prod(array.shape[:rank]) > 1:
-                array, stride = jnp.broadcast_to(array, self.batch_shape + array.shape[rank:]), 1
-            buffer = self.plan.operand(array)
-        return {"array": buffer, "batch_stride": stride, "head_stride": 0, "constant": constant}
-
-    def like(self, buffer: Buffer, size: int | None = None) -> Buffer:
-        shape = (*buffer.shape[:-1], size or buffer.shape[-1])
-        return self.plan.result(shape, buffer.dtype, self.order)
-
-    def tensor_map(self, buffer: Buffer, rows: int) -> TensorMap:
-        length, heads, size = buffer.shape[-3:]
-        strides = (buffer.stride(-2), buffer.stride(-3), length * heads * size)
-        return TensorMap(buffer, (size, heads, length, self.batch), strides, (_PANEL, 1, rows, 1))
-
-    def kernel(self, name: str, threads: int, shared_bytes: int, **config: Setting) -> Kernel:
-        symbol = name.replace("forward", "fwd").replace("backward", "bwd")
-        settings = {
-            "Element": self.dtype,
+class _FlashCall(Call):
+    def sizes(self) -> dict[str, Setting]:
+        return {
             "head_size": round_up(self.head_size, 16),
             "value_size": round_up(self.value_size, 16),
-            **config,
         }
-        return Kernel(
-            f"jaxplay_attention_{symbol}",
-            f"attention/{name}.cuh",
-            f"Attention{name.title().replace('_', '')}",
-            tuple(settings.items()),
-            threads,
-            shared_bytes,
-        )
+
+    def tensor_map(self, buffer: Buffer, rows: int, heads: int = 1) -> TensorMap:
+        length, all_heads, size = buffer.shape[-3:]
+        strides = (buffer.stride(-2), buffer.stride(-3), length * all_heads * size)
+        sizes = (size, all_heads, length, self.batch)
+        return TensorMap(buffer, sizes, strides, (PANEL, heads, rows, 1))
+
+    def positions_map(self, buffer: Buffer, rows: int) -> TensorMap:
+        """For `load_positions`, which explains the ragged form."""
+        plain = self.tensor_map(buffer, rows)
+        if not self.spec.has_lengths:
+            return plain
+        (size, heads, length, batch), (head, position, example) = plain.sizes, plain.strides
+        sizes, strides = (size, rows, length + 1, heads, batch), (position, position, head, example)
+        return TensorMap(buffer, sizes, strides, (PANEL, rows, 1, 1, 1), start=-rows * position)
 
     def schedule(
         self, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None
-    ) -> dict[str, Any]:
+    ) -> Struct:
         """With a counter, blocks take tiles as they become free, longest first."""
         all_heads = self.batch * heads
         section = 1
         if counter is not None:
             sections = ceil_div(all_heads, max(1, _SECTION_BYTES // head_bytes))
             section = ceil_div(all_heads, sections)
+        bias = self.bias
+        batch_inner = bias is not None and math.prod(bias.shape[:-3]) == 1 < bias.shape[-2]
         return {
             "taken": counter,
             "tiles": all_heads * tiles_per_head,
-            "heads": divisor(heads),
+            "batch_inner": int(batch_inner),
+            "inner": divisor(self.batch if batch_inner else heads),
             "section_tiles": divisor(section * tiles_per_head),
             "section_heads": divisor(section),
             "last_section_heads": divisor(all_heads % section or section),
         }
 
-    def launch_persistent(self, kernel: Kernel, arguments: dict[str, Any]) -> None:
+    def launch_persistent(self, kernel: Kernel, arguments: Struct) -> None:
         blocks = min(arguments["schedule"]["tiles"], self.device.multiprocessors)
         self.plan.launch(kernel, blocks, arguments)
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
-    call = _Call(x, spec, policy)
-    plan, tiles = call.plan, forward_tiles(call.widest, call.masked)
-    output = call.like(call.query, call.value_size)
-    log_sum_exp = plan.result(call.query.shape[:-1], np.float32, call.residual_order)
+    call = _FlashCall(x, spec, policy)
+    decoding = flash_tiles.is_decoding(call)
+    plan, tiles = call.plan, flash_tiles.forward_tiles(call, decoding)
+    output, log_sum_exps = call.like(call.query, call.value_size), call.log_sum_exps()
 
-    tiles_per_head = ceil_div(call.queries, 64 * tiles.warpgroups)
+    packed, height, parts = 1, 64 * tiles.warpgroups, 1
+    if decoding:
+        packed = flash_tiles.packed_heads(call)
+        height = min(height // packed, call.queries)
+    heads, query_tiles = call.heads // packed, ceil_div(call.queries, height)
+    if decoding:
+        steps = ceil_div(call.keys, tiles.keys)
+        parts = flash_tiles.key_parts(call, call.batch * heads * query_tiles, steps)
+    rows = call.batch * call.heads * call.queries
+    split = {
+        "output": output,
+        "batch_stride": np.int64(call.heads * call.queries * call.value_size),
+        "head_stride": np.int64(output.stride(-2)),
+        "query_stride": np.int64(output.stride(-3)),
+        "partial_outputs": None,
+        "partial_log_sum_exps": None,
+        "parts": divisor(parts),
+        "tile_queries": height,
+        "value_size": call.value_size,
+    }
+    if parts > 1:
+        split["partial_outputs"] = plan.result((rows, parts, call.value_size), np.float32)
+        split["partial_log_sum_exps"] = plan.result((rows, parts, 2), np.float32)
+
     counter = None
-    if call.masked and call.batch * call.heads * tiles_per_head > call.device.multiprocessors:
+    if call.masked and call.batch * heads * query_tiles * parts > call.device.multiprocessors:
         counter = plan.result((1,), np.int32)
         plan.zero(counter)
     key_bytes = 2 * call.keys * (call.head_size + call.value_size)
-    head_bytes = ceil_div(key_bytes * call.key_heads, call.heads)
+    head_bytes = ceil_div(key_bytes * call.key_heads, heads)
 
+    config = call.options() | call.sizes() | dataclasses.asdict(tiles)
+    config |= {"decoding": decoding, "ragged": spec.has_lengths}
     threads = 128 * (tiles.warpgroups + 1)
     call.launch_persistent(
-        call.kernel("forward", threads, call.device.shared_bytes, **dataclasses.asdict(tiles)),
+        call.kernel("flash", "forward", threads, call.device.shared_bytes, **config),
         {
-            "query": call.tensor_map(call.query, 64 * tiles.warpgroups),
+            "query": call.tensor_map(call.query, height, packed),
             "key": call.tensor_map(call.key, tiles.keys),
-            "value": call.tensor_map(call.value, tiles.keys),
+            "value": call.positions_map(call.value, tiles.keys),
             "output": call.tensor_map(output, 16),
-            "problem": call.problem,
-            "schedule": call.schedule(call.heads, tiles_per_head, head_bytes, counter),
-            "log_sum_exp": log_sum_exp,
+            "problem": call.problem(height, tiles.keys, packed_heads=packed),
+            "schedule": call.schedule(heads, query_tiles * parts, head_bytes, counter),
+            "log_sum_exps": log_sum_exps,
+            "decoding": split,
         },
     )
-    return plan.call("jaxplay_attention_fwd", output, log_sum_exp)
+    if parts > 1:
+        counts = {"queries": divisor(call.queries), "heads": divisor(call.heads)}
+        arguments = {"decoding": split, "log_sum_exps": log_sum_exps, **counts}
+        plan.launch(call.kernel("flash", "merge", 128, 0), rows, arguments)
+    return plan.call("jaxplay_attention_fwd", output, *filter(None, log_sum_exps.values()))
+
+
+class _BackwardCall(_FlashCall):
+    """Three kernels: one prepares row statistics, one does the work, one rounds the query's sums."""
+
+    def __init__(self, x: Operands, spec: Spec, policy: Policy, saved: Saved) -> None:
+        super().__init__(x, spec, policy)
+        self.saved, self.ordered = saved, policy.deterministic
+        self.tiles = flash_tiles.backward_tiles(self)
+        self.cotangent = self.plan.operand(saved.output_gradient, self.order)
+        self.gradients = [self.like(buffer) for buffer in (self.query, self.key, self.value)]
+
+        height = self.tiles.queries
+        self.tiles_per_head = ceil_div(self.queries, height)
+        self.query_tiles = self.batch * self.heads * self.tiles_per_head
+        self.panels = ceil_div(self.head_size, PANEL)
+        fields = 2 + (x.bias is not None)
+        self.statistics = self.plan.result((self.query_tiles, fields * height), np.float32)
+        self.sums = self.plan.result((self.query_tiles, height, self.panels * PANEL), np.float32)
+        self.counter = self.plan.result((1,), np.int32)
+        self.tile_order = {"tiles": divisor(self.tiles_per_head), "heads": divisor(self.heads)}
+
+    def prepare(self) -> None:
+        saved = self.saved
+
+        def per_query(array: jax.Array | None) -> Buffer | None:
+            return None if array is None else self.plan.operand(array, self.residual_order)
+
+        config = self.sizes() | {"queries": self.tiles.queries, "has_bias": self.bias is not None}
+        self.plan.launch(
+            self.kernel("flash", "backward_prepare", 128, 0, **config),
+            self.query_tiles,
+            {
+                "output": self.plan.operand(saved.output, self.order),
+                "output_gradient": self.cotangent,
+                "batch_stride": np.int64(self.queries * self.heads * self.value_size),
+                "head_stride": np.int64(self.cotangent.stride(-2)),
+                "query_stride": np.int64(self.cotangent.stride(-3)),
+                "log_sum_exp": per_query(saved.log_sum_exp),
+                "remainder": per_query(saved.remainder),
+                "log_sum_exp_gradient": per_query(saved.log_sum_exp_gradient),
+                "statistics": self.statistics,
+                "query_gradient": self.sums,
+                "taken": self.counter,
+                **self.tile_order,
+                "queries": self.queries,
+                "value_size": self.value_size,
+            },
+        )
+
+    def differentiate(self, bias_sums: Buffer | None) -> None:
+        tiles = self.tiles
+        key_tiles, steps = ceil_div(self.keys, tiles.keys), None
+        if self.ordered:
+            steps = self.plan.result((self.batch, self.key_heads, key_tiles, 8), np.int32)
+            self.plan.zero(steps)
+        counter = self.counter if self.masked or self.ordered else None
+        walked_bytes = self.sums.bytes + self.query.bytes + self.cotangent.bytes
+        head_bytes = walked_bytes // (self.batch * self.key_heads)
+
+        config = self.options(bias_sums is not None) | self.sizes() | dataclasses.asdict(tiles)
+        config |= {"has_sinks": False, "ragged": self.spec.has_lengths, "ordered": self.ordered}
+        self.launch_persistent(
+            self.kernel("flash", "backward", 384, self.device.shared_bytes, **config),
+            {
+                "query": self.positions_map(self.query, tiles.queries),
+                "key": self.positions_map(self.key, tiles.keys),
+                "value": self.positions_map(self.value, tiles.keys),
+                "output_gradient": self.positions_map(self.cotangent, tiles.queries),
+                "key_gradient": self.tensor_map(self.gradients[1], 16),
+                "value_gradient": self.tensor_map(self.gradients[2], 16),
+                "problem": self.problem(tiles.keys, tiles.queries, True, bias_gradient=bias_sums),
+                "schedule": self.schedule(self.key_heads, key_tiles, head_bytes, counter),
+                "statistics": self.statistics,
+                "query_gradient": self.sums,
+                "progress": {
+                    "steps": steps,
+                    "query_tiles": divisor(self.tiles_per_head),
+                    "group": divisor(self.group),
+                    "key_heads": self.key_heads,
+                    "key_tiles": key_tiles,
+                },
+            },
+        )
+
+    def finish(self, scale: Struct) -> None:
+        height, config = self.tiles.queries, self.sizes()
+        threads, tile_bytes = 128 * max(self.panels, 2), 2 * height * self.panels * PANEL
+        self.plan.launch(
+            self.kernel("flash", "backward_finish", threads, tile_bytes, queries=height, **config),
+            self.query_tiles,
+            {
+                "query_gradient": self.tensor_map(self.gradients[0], height),
+                "sums": self.sums,
+                "scale": scale,
+                **self.tile_order,
+            },
+        )
 
 
 def backward(
-    x: Operands,
-    spec: Spec,
-    policy: Policy,
-    output: jax.Array,
-    log_sum_exp: jax.Array,
-    output_gradient: jax.Array,
-    log_sum_exp_gradient: jax.Array | None = None,
+    x: Operands, spec: Spec, policy: Policy, active: Sequence[str], saved: Saved
 ) -> Operands:
-    call = _Call(x, spec, policy)
-    plan, tiles = call.plan, backward_tiles(call.widest)
-    cotangent = plan.operand(output_gradient, call.order)
-    gradients = [call.like(buffer) for buffer in (call.query, call.key, call.value)]
-
-    tiles_per_head = ceil_div(call.queries, tiles.queries)
-    query_tiles = call.batch * call.heads * tiles_per_head
-    panels = ceil_div(call.head_size, _PANEL)
-    statistics = plan.result((query_tiles, 2, tiles.queries), np.float32)
-    sums = plan.result((query_tiles, tiles.queries, panels * _PANEL), np.float32)
-    counter = plan.result((1,), np.int32)
-    tile_order = {"tiles": divisor(tiles_per_head), "heads": divisor(call.heads)}
-
-    plan.launch(
-        call.kernel("backward_prepare", 128, 0, queries=tiles.queries),
-        query_tiles,
-        {
-            "output": plan.operand(output, call.order),
-            "output_gradient": cotangent,
-            "batch_stride": np.int64(call.queries * call.heads * call.value_size),
-            "head_stride": np.int64(cotangent.stride(-2)),
-            "query_stride": np.int64(cotangent.stride(-3)),
-            "log_sum_exp": plan.operand(log_sum_exp, call.residual_order),
-            "log_sum_exp_gradient": None
-            if log_sum_exp_gradient is None
-            else plan.operand(log_sum_exp_gradient, call.residual_order),
-            "statistics": statistics,
-            "query_gradient": sums,
-            "taken": counter,
-            **tile_order,
-            "queries": call.queries,
-            "value_size": call.value_size,
-        },
-    )
-
-    head_bytes = (sums.bytes + call.query.bytes + cotangent.bytes) // (call.batch * call.key_heads)
-    call.launch_persistent(
-        call.kernel("backward", 384, call.device.shared_bytes, **dataclasses.asdict(tiles)),
-        {
-            "query": call.tensor_map(call.query, tiles.queries),
-            "key": call.tensor_map(call.key, tiles.keys),
-            "value": call.tensor_map(call.value, tiles.keys),
-            "output_gradient": call.tensor_map(cotangent, tiles.queries),
-            "key_gradient": call.tensor_map(gradients[1], 16),
-            "value_gradient": call.tensor_map(gradients[2], 16),
-            "problem": call.problem,
-            "schedule": call.schedule(
-                call.key_heads,
-                ceil_div(call.keys, tiles.keys),
-                head_bytes,
-                counter if call.masked else None,
-            ),
-            "statistics": statistics,
-            "query_gradient": sums,
-        },
-    )
-
-    tile_bytes = 2 * tiles.queries * panels * _PANEL
-    plan.launch(
-        call.kernel("backward_finish", 128 * max(panels, 2), tile_bytes, queries=tiles.queries),
-        query_tiles,
-        {
-            "query_gradient": call.tensor_map(gradients[0], tiles.queries),
-            "sums": sums,
-            "scale": call.scale,
-            **tile_order,
-        },
-    )
-    return Operands(*plan.call("jaxplay_attention_bwd", *gradients))
+    call = _BackwardCall(x, spec, policy, saved)
+    wanted, bias_sums = call.gradients, None
+    call.prepare()
+    if "bias" in active:
+        bias_sums = side_gradients.bias_sums(call, call.tiles.queries, call.tiles.keys)
+        wanted = [*wanted, bias_sums]
+    call.differentiate(bias_sums)
+    call.finish(side_gradients.query_gradient_scale(call, active))
+    query, key, value, *sums = call.plan.call("jaxplay_attention_bwd", *wanted)
+    return Operands(query, key, value, *(side_gradients.from_bias_sums(s, x.bias) for s in sums))

@@ -70,10 +70,14 @@ def _band(spec: Spec, x: Checked, queries: int, keys: int) -> jax.Array | None:
         return jnp.broadcast_to(array[0] if array.shape == (1,) else array, shape)
 
     offset = clamped(x.offset, 0)
-    lowest = clamped(None, -queries) if x.left is None else offset - clamped(x.left, 0)
-    highest = clamped(None, keys) if x.right is None else offset + clamped(x.right, 0)
-    if spec.causal:
-        highest = jnp.minimum(highest, offset)
+    least, most = spec.bounds
+    lowest, highest = clamped(None, -queries), clamped(None, keys)
+    if x.left is not None or least is not None:
+        lowest = offset - clamped(x.left, -(least or 0))
+    if x.right is not None or most is not None:
+        highest = offset + clamped(x.right, most or 0)
+    if most is not None:
+        highest = jnp.minimum(highest, offset + most)
     bounds = [
         jnp.clip(clamped(x.query_lengths, queries), 0, queries),
         jnp.clip(clamped(x.key_lengths, keys), 0, keys),

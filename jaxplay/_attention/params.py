@@ -51,7 +51,7 @@ class SDPAParams:
         **options: Any,
     ) -> "SDPAParams":
         """Describes a call of `dot_product_attention`, from its arguments."""
-        current_policy(implementation, precision)  # Checks the two.
+        current_policy(implementation, precision, return_residual)  # Checks the three.
         key = _ANY_KEY if dropout_key is None else dropout_key
         params = cls.__new__(cls)
         params._describe(*check(*arguments, dropout_key=key, **options), precision, return_residual)
@@ -64,13 +64,13 @@ class SDPAParams:
     def __repr__(self) -> str:
         x = self._operands
         arrays = (f"{n}={getattr(x, n).dtype}{list(getattr(x, n).shape)}" for n in x.names())
-        return f"SDPAParams({', '.join(arrays)}, is_causal={self._spec.causal})"
+        return f"SDPAParams({', '.join(arrays)}, is_causal={self._spec.bounds[1] == 0})"
 
 
 def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:
     if not isinstance(params, SDPAParams):
         raise TypeError(f"params must be an SDPAParams; got {type(params).__name__}")
-    policy = current_policy(precision=params._precision)
+    policy = current_policy(None, params._precision, params._return_residual)
     reasons = select.why_not(backend, policy, params._spec, params._operands)
     return is_usable(f"{backend} attention", reasons, debug)
 
@@ -78,3 +78,13 @@ def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:
 def can_use_flash_attention(params: SDPAParams, debug: bool = False) -> bool:
     """Whether `flash` can run this call and its gradient. `debug` logs each reason why not."""
     return _can_use("flash", params, debug)
+
+
+def can_use_efficient_attention(params: SDPAParams, debug: bool = False) -> bool:
+    """Whether `efficient` can run this call and its gradient. `debug` logs each reason why not."""
+    return _can_use("efficient", params, debug)
+
+
+def can_use_cudnn_attention(params: SDPAParams, debug: bool = False) -> bool:
+    """Whether `cudnn` can run this call and its gradient. `debug` logs each reason why not."""
+    return _can_use("cudnn", params, debug)

@@ -5,8 +5,11 @@ tangents and lowers to `jnp`. The transpose of `tangent` is the fused `backward`
 one call each way, and forward mode and higher orders still work.
 
 The operands come first, listed in the parameter `names`. `tangent` and `backward` then take the
-output and the log-sum-exp, and last the arrays in which they are linear: the tangents of the
-operands named in `active`, or the cotangents of the output and, if it has one, of the log-sum-exp.
+forward's results, and last the arrays in which they are linear: the tangents of the operands named
+in `active`, or the cotangents of the output and, if it has one, of the log-sum-exp.
+
+With a bias the forward has a third result, for the fused backward alone: what rounding took from
+the log-sum-exp.
 """
 
 import functools
@@ -19,7 +22,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jaxplay._attention import flash, reference, select
+from jaxplay._attention import reference, select, side_gradients
+from jaxplay._attention.side_gradients import Saved
 from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
 from jaxplay._runtime import partition
 from jaxplay._runtime.partition import Labels, Signature
@@ -44,16 +48,25 @@ _LABELS: dict[str, Labels] = {
     "seeds": ("heads", None),
     "output": _PER_POSITION,
     "log_sum_exp": (None, "heads"),
+    "remainder": (None, "heads"),
 }
 _RESULTS = ("output", "log_sum_exp")
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
     arrays = partition.vary_together(*(array for array in x if array is not None))
-    return forward_p.bind(*arrays, names=x.names(), spec=spec, policy=policy)
+    return forward_p.bind(*arrays, names=x.names(), spec=spec, policy=policy)[:2]
 
 
 # Types
+
+
+def _saved(names: Names) -> Names:
+    return _RESULTS + ("remainder",) * ("bias" in names)
+
+
+def _first_linear(names: Names) -> int:
+    return len(names) + len(_saved(names))
 
 
 def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
@@ -62,6 +75,7 @@ def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
         **{name: (x.shape, x.dtype) for name, x in zip(operands, arrays)},
         "output": ((*query.shape[:-1], value.shape[-1]), query.dtype),
         "log_sum_exp": (query.shape[:-1], residual_type(query.dtype)),
+        "remainder": (query.shape[:-1], residual_type(query.dtype)),
     }
     batch = tuple(f"batch{axis}" for axis in range(query.ndim - 3))
     return Signature(
@@ -72,22 +86,23 @@ def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
 
 
 def _forward_signature(*arrays: Any, names: Names, **_: Any) -> Signature:
-    return _signature(arrays, names, _RESULTS)
+    return _signature(arrays, names, _saved(names))
 
 
 def _tangent_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
-    return _signature(arrays, names + _RESULTS + active, _RESULTS)
+    return _signature(arrays, names + _saved(names) + active, _RESULTS)
 
 
 def _backward_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
-    return _signature(arrays, names + _RESULTS + _RESULTS, active)
+    return _signature(arrays, names + _saved(names) + _RESULTS, active)
 
 
 # The reference. Its derivatives recompute the output, so they hold for any order.
 
 
 def _forward(*arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
-    return reference.attend(Operands.named(names, arrays), spec, policy)
+    output, log_sum_exp = reference.attend(Operands.named(names, arrays), spec, policy)
+    return [output, log_sum_exp, jnp.zeros_like(log_sum_exp)][: len(_saved(names))]
 
 
 def _restricted(
@@ -104,12 +119,12 @@ def _restricted(
 
 def _tangent(*arrays: Any, names: Names, **params: Any) -> Arrays:
     function, primals = _restricted(arrays, names, **params)
-    return jax.jvp(function, primals, list(arrays[len(names) + 2 :]))[1]
+    return jax.jvp(function, primals, list(arrays[_first_linear(names) :]))[1]
 
 
 def _backward(*arrays: Any, names: Names, **params: Any) -> Arrays:
     function, primals = _restricted(arrays, names, **params)
-    cotangents = arrays[len(names) + 2 :]
+    cotangents = arrays[_first_linear(names) :]
     return jax.vjp(lambda *values: function(*values)[: len(cotangents)], *primals)[1](cotangents)
 
 
@@ -117,7 +132,9 @@ def _backward(*arrays: Any, names: Names, **params: Any) -> Arrays:
 
 
 def _choose(*arrays: Any, names: Names, spec: Spec, policy: Policy, **_: Any) -> Choice:
-    return select.choose(policy, spec, Operands.named(names, arrays))
+    choice = select.choose(policy, spec, Operands.named(names, arrays))
+    select.warn_of_fallback(policy, choice)
+    return choice
 
 
 def _fused_forward(backend: Any, *arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
@@ -128,18 +145,21 @@ def _fused_backward(
     backend: Any, *arrays: Any, names: Names, active: Names, spec: Spec, policy: Policy
 ) -> Arrays:
     x = Operands.named(names, arrays)
-    gradients = backend.backward(x, spec, policy, *arrays[len(names) :])
+    saved = list(arrays[len(names) :])
+    if "bias" not in names:
+        saved.insert(2, None)
+    gradients = side_gradients.gradients(backend.backward, x, spec, policy, active, Saved(*saved))
     return [getattr(gradients, name) for name in active]
 
-
-_FUSED = {"flash": flash}
 
 forward_p = define_primitive(
     "jaxplay_attention",
     signature=_forward_signature,
     reference=_forward,
     choose=_choose,
-    kernels={name: functools.partial(_fused_forward, each) for name, each in _FUSED.items()},
+    kernels={
+        name: functools.partial(_fused_forward, each) for name, each in select.KERNELS.items()
+    },
 )
 tangent_p = define_primitive(
     "jaxplay_attention_tangent", signature=_tangent_signature, reference=_tangent
@@ -149,7 +169,9 @@ backward_p = define_primitive(
     signature=_backward_signature,
     reference=_backward,
     choose=_choose,
-    kernels={name: functools.partial(_fused_backward, each) for name, each in _FUSED.items()},
+    kernels={
+        name: functools.partial(_fused_backward, each) for name, each in select.KERNELS.items()
+    },
 )
 
 
@@ -164,9 +186,10 @@ def _forward_jvp(primals: Arrays, tangents: Arrays, *, names: Names, **params: A
     results = forward_p.bind(*primals, names=names, **params)
     results = [checkpoint_name(result, "jaxplay_attention") for result in results]
     active = {name: tangent for name, tangent in zip(names, tangents) if not _is_zero(tangent)}
-    return results, tangent_p.bind(
+    moved = tangent_p.bind(
         *primals, *results, *active.values(), names=names, active=tuple(active), **params
     )
+    return results, [*moved, *(ad.Zero(jax.typeof(each)) for each in results[2:])]
 
 
 def _linear_jvp(
@@ -177,7 +200,7 @@ def _linear_jvp(
     **params: Any,
 ) -> Any:
     """The JVP of `tangent` or `backward`: itself for the linear arrays, `jnp` for the operands."""
-    first_linear = len(params["names"]) + 2
+    first_linear = _first_linear(params["names"])
     results = primitive.bind(*primals, **params)
     terms = []
     if not all(map(_is_zero, tangents[first_linear:])):
@@ -211,14 +234,14 @@ def _cotangents_for(inputs: Arrays, values: Arrays, fixed: int) -> list[Any]:
 
 
 def _tangent_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
-    fixed = len(params["names"]) + 2
+    fixed = _first_linear(params["names"])
     given = cotangents[:1] if _is_zero(cotangents[1]) else cotangents
     gradients = backward_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, given), **params)
     return _cotangents_for(inputs, gradients, fixed)
 
 
 def _backward_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
-    fixed = len(params["names"]) + 2
+    fixed = _first_linear(params["names"])
     tangents = tangent_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, cotangents), **params)
     return _cotangents_for(inputs, tangents, fixed)
 

@@ -21,8 +21,8 @@ def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Arra
 
     query, key, value = (array.astype(dtype) for array in x[:3])
     if spec.has_lengths:
-        query = _zero_past(query, x.band[..., 0])
-        key, value = (_zero_past(array, x.band[..., 1]) for array in (key, value))
+        query = zero_past(query, x.band[..., 0])
+        key, value = (zero_past(array, x.band[..., 1]) for array in (key, value))
 
     query = query.reshape(*batch, queries, key_heads, group, head_size)
     scores = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=policy.precision)
@@ -41,13 +41,13 @@ def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Arra
     return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
 
 
-def _zero_past(array: jax.Array, lengths: jax.Array) -> jax.Array:
+def zero_past(array: jax.Array, lengths: jax.Array) -> jax.Array:
     """Padding may hold NaN, which a weight of zero would not remove."""
     positions = lax.broadcasted_iota(np.int32, array.shape, array.ndim - 3)
     return jnp.where(positions < lengths[..., None, None, None], array, 0)
 
 
-def _narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
+def narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
     """Converts so that a finite number stays finite."""
     largest = float(jnp.finfo(dtype).max)
     if float(jnp.finfo(array.dtype).max) > largest:
@@ -65,7 +65,7 @@ def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
         logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
     if x.bias is not None:
         wide = residual_type(dtype)
-        logits = _narrow(logits.astype(wide) + _narrow(x.bias, wide), dtype)
+        logits = narrow(logits.astype(wide) + narrow(x.bias, wide), dtype)
     return logits
 
 
@@ -76,8 +76,10 @@ def _visible(x: Operands, spec: Spec) -> jax.Array | None:
     if x.band is not None:
         queries, keys, lowest, highest = (x.band[..., i, None, None, None] for i in range(4))
         masks += [query < queries, key < keys, key - query >= lowest, key - query <= highest]
-    elif spec.causal:
-        masks.append(key <= query)
+    else:
+        least, most = spec.bounds
+        masks += [] if least is None else [key - query >= least]
+        masks += [] if most is None else [key - query <= most]
     if x.query_segments is not None:
         masks.append(x.query_segments[..., None, :, None] == x.key_segments[..., None, None, :])
     if x.mask is not None:
@@ -91,7 +93,7 @@ def _softmax(
     """Gives a row with no finite logit zero weights, zero gradients and a log-sum-exp of -inf."""
     top = jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
     if sinks is not None:
-        sinks = _narrow(sinks, logits.dtype)[..., None, None]
+        sinks = narrow(sinks, logits.dtype)[..., None, None]
         top = jnp.maximum(top, lax.stop_gradient(sinks))
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)

@@ -9,6 +9,7 @@ import jax
 
 from jaxplay._attention.spec import Policy
 from jaxplay._precision.mode import resolve_precision
+from jaxplay._runtime import determinism
 from jaxplay._runtime.checks import as_flag, as_members, require_choice
 from jaxplay._runtime.device import current_device
 
@@ -17,11 +18,18 @@ class SDPBackend(enum.Enum):
     """The attention back ends, in their default order of preference."""
 
     FLASH_ATTENTION = "flash"
+    EFFICIENT_ATTENTION = "efficient"
+    CUDNN_ATTENTION = "cudnn"
     MATH = "math"
 
 
 _ORDER = tuple(backend.value for backend in SDPBackend)
-_SWITCH_NAMES = {"flash": "enable_flash_sdp", "math": "enable_math_sdp"}
+_SWITCH_NAMES = {
+    "flash": "enable_flash_sdp",
+    "efficient": "enable_mem_efficient_sdp",
+    "cudnn": "enable_cudnn_sdp",
+    "math": "enable_math_sdp",
+}
 
 _switches = {backend: jax.make_user_context(True) for backend in _ORDER}
 _priority = jax.make_user_context(_ORDER)
@@ -33,6 +41,16 @@ def enable_flash_sdp(enabled: bool) -> None:
     _switches["flash"].set_global(as_flag("enabled", enabled))
 
 
+def enable_mem_efficient_sdp(enabled: bool) -> None:
+    """Turns the `efficient` back end on or off for the whole process."""
+    _switches["efficient"].set_global(as_flag("enabled", enabled))
+
+
+def enable_cudnn_sdp(enabled: bool) -> None:
+    """Turns the `cudnn` back end on or off for the whole process."""
+    _switches["cudnn"].set_global(as_flag("enabled", enabled))
+
+
 def enable_math_sdp(enabled: bool) -> None:
     """Turns the `math` back end on or off for the whole process."""
     _switches["math"].set_global(as_flag("enabled", enabled))
@@ -41,6 +59,16 @@ def enable_math_sdp(enabled: bool) -> None:
 def flash_sdp_enabled() -> bool:
     """Whether the `flash` back end is on, in this thread."""
     return _switches["flash"].value
+
+
+def mem_efficient_sdp_enabled() -> bool:
+    """Whether the `efficient` back end is on, in this thread."""
+    return _switches["efficient"].value
+
+
+def cudnn_sdp_enabled() -> bool:
+    """Whether the `cudnn` back end is on, in this thread."""
+    return _switches["cudnn"].value
 
 
 def math_sdp_enabled() -> bool:
@@ -78,7 +106,9 @@ def sdpa_kernel(
         yield
 
 
-def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
+def current_policy(
+    implementation: Any = None, precision: Any = None, return_residual: Any = False
+) -> Policy:
     require_choice("implementation", implementation, (*_ORDER, "xla", None))
     if implementation is None:
         order = _priority.value
@@ -90,5 +120,11 @@ def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
     else:
         order, disabled = ("math" if implementation == "xla" else implementation,), ()
     return Policy(
-        order, disabled, current_device(), resolve_precision(precision), _narrow_math.value
+        order,
+        disabled,
+        current_device(),
+        resolve_precision(precision),
+        _narrow_math.value,
+        determinism.setting.value,
+        as_flag("return_residual", return_residual),
     )

@@ -41,7 +41,10 @@ class Spec:
     """The options that are known while tracing."""
 
     scale: float  # Unless it is an operand.
-    causal: bool  # A band operand includes it.
+    # The least and the most of key - query, from the causal mask and a constant window.
+    # A band operand includes them.
+    bounds: tuple[int | None, int | None]
+    moving_band: bool  # An offset or a traced window moves the bounds.
     has_lengths: bool
     soft_cap: float | None
     dropout_rate: float
@@ -57,6 +60,8 @@ class Policy:
     device: Device | None
     precision: lax.Precision
     narrow_math: bool
+    deterministic: bool
+    returns_residual: bool
 
 
 def residual_type(dtype: np.dtype) -> np.dtype:

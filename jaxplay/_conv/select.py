@@ -10,6 +10,7 @@ import jax
 from jaxplay._conv import implicit_gemm
 from jaxplay._conv.spec import Policy, Problem
 from jaxplay._precision.mode import resolve_precision
+from jaxplay._runtime import determinism
 from jaxplay._runtime.checks import as_members, require_choice
 from jaxplay._runtime.device import current_device
 from jaxplay._runtime.select import Choice, first_able
@@ -44,7 +45,9 @@ def conv_kernel(backends: ConvBackend | Iterable[ConvBackend]) -> Iterator[None]
 def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
     require_choice("implementation", implementation, (*_ORDER, None))
     allowed = _allowed.value if implementation is None else (implementation,)
-    return Policy(allowed, current_device(), resolve_precision(precision))
+    return Policy(
+        allowed, current_device(), resolve_precision(precision), determinism.setting.value
+    )
 
 
 def why_not(backend: str, policy: Policy, problem: Problem) -> list[str]:
@@ -57,7 +60,12 @@ def why_not(backend: str, policy: Policy, problem: Problem) -> list[str]:
 def choose(policy: Policy, problem: Problem) -> Choice:
     def against(backend: str) -> list[str]:
         reasons = why_not(backend, policy, problem)
-        if not reasons and backend in KERNELS and "xla" in policy.allowed:
+        if (
+            not reasons
+            and backend in KERNELS
+            and "xla" in policy.allowed
+            and not policy.deterministic
+        ):
             return KERNELS[backend].why_slower(problem, policy)
         return reasons
 

@@ -64,6 +64,7 @@ class Policy:
     allowed: tuple[str, ...]
     device: Device | None
     precision: lax.Precision
+    deterministic: bool
 
 
 @dataclasses.dataclass(frozen=True)

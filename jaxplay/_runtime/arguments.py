@@ -49,6 +49,7 @@ class TensorMap:
     lower_corner: Sequence[int] = ()
     upper_corner: Sequence[int] = ()
     swizzle_bytes: int = 128
+    start: int = 0  # The element of the buffer at which the map begins. It may be negative.
 
 
 class Aligned16(dict[str, Any]):

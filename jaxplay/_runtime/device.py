@@ -92,9 +92,20 @@ def missing_tools(device: Device) -> list[str]:
 
 def why_not_hopper(device: Device | None) -> list[str]:
     """The reasons why kernels built on TMA and wgmma cannot run."""
+    return _why_not(device, lambda capability: capability == (9, 0), "9.0 (H100, H200)")
+
+
+def why_not_ampere(device: Device | None) -> list[str]:
+    """The reasons why kernels built on cp.async and mma.sync cannot run."""
+    return _why_not(device, lambda capability: capability >= (8, 0), "8.0 or later")
+
+
+def _why_not(
+    device: Device | None, suits: Callable[[tuple[int, int]], bool], needed: str
+) -> list[str]:
     if device is None:
         return ["there is no CUDA device. With a GPU, install jaxplay's `cuda13` extra."]
-    if device.compute_capability != (9, 0):
+    if not suits(device.compute_capability):
         major, minor = device.compute_capability
-        return [f"the GPU has compute capability {major}.{minor}; it needs 9.0 (H100, H200)."]
+        return [f"the GPU has compute capability {major}.{minor}; it needs {needed}."]
     return missing_tools(device)

@@ -9,6 +9,8 @@ import jax
 TARGETS = (
     "jaxplay_attention_fwd",
     "jaxplay_attention_bwd",
+    "jaxplay_efficient_attention_fwd",
+    "jaxplay_efficient_attention_bwd",
     "jaxplay_conv_fwd",
     "jaxplay_conv_input_grad",
     "jaxplay_conv_filter_grad",

@@ -7,7 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-_ELEMENT_TYPES = {"float16": "Float16", "bfloat16": "BFloat16", "float32": "float"}
+_ELEMENT_TYPES = {
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "int32": "int",
+    "int64": "i64",
+}
 
 Setting = bool | int | np.dtype
 

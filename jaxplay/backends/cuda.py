@@ -1,14 +1,23 @@
 """Which back end runs a call on a CUDA device, and why. Named after `torch.backends.cuda`."""
 
-from jaxplay._attention.params import SDPAParams, can_use_flash_attention
+from jaxplay._attention.params import (
+    SDPAParams,
+    can_use_cudnn_attention,
+    can_use_efficient_attention,
+    can_use_flash_attention,
+)
 from jaxplay._attention.settings import (
     SDPBackend,
     allow_fp16_bf16_reduction_math_sdp,
+    cudnn_sdp_enabled,
+    enable_cudnn_sdp,
     enable_flash_sdp,
     enable_math_sdp,
+    enable_mem_efficient_sdp,
     flash_sdp_enabled,
     fp16_bf16_reduction_math_sdp_allowed,
     math_sdp_enabled,
+    mem_efficient_sdp_enabled,
     sdpa_kernel,
 )
 from jaxplay._conv.api import ConvParams, can_use_implicit_gemm_conv
@@ -24,17 +33,23 @@ __all__ = [
     "SDPBackend",
     "allow_fp16_bf16_reduction_math_sdp",
     "assume_device",
+    "can_use_cudnn_attention",
+    "can_use_efficient_attention",
     "can_use_flash_attention",
     "can_use_implicit_gemm_conv",
     "conv_kernel",
+    "cudnn_sdp_enabled",
+    "enable_cudnn_sdp",
     "enable_flash_sdp",
     "enable_math_sdp",
+    "enable_mem_efficient_sdp",
     "flash_sdp_enabled",
     "fp16_bf16_reduction_math_sdp_allowed",
     "is_available",
     "is_built",
     "is_flash_attention_available",
     "math_sdp_enabled",
+    "mem_efficient_sdp_enabled",
     "sdpa_kernel",
 ]
 
@@ -53,3 +68,22 @@ def is_available() -> bool:
 def is_flash_attention_available() -> bool:
     """Whether `flash` can run any call on the present or assumed device."""
     return not _device.why_not_hopper(_device.current_device())
+
+
+_XLA_CHOOSES = "XLA chooses the library, which XLA_FLAGS can steer"
+_ONE_FLASH = "there is one flash attention: see can_use_flash_attention"
+_INSTEAD = {
+    "preferred_blas_library": _XLA_CHOOSES,
+    "preferred_linalg_library": _XLA_CHOOSES,
+    "cublas_workspace_size": "XLA sizes cuBLAS's workspace",
+    "cublaslt_workspace_size": "XLA sizes cuBLASLt's workspace",
+    "blas_workspace_size": "XLA sizes cuBLAS's workspace",
+    "preferred_rocm_fa_library": _ONE_FLASH,
+    "is_ck_sdpa_available": _ONE_FLASH,
+    "sdp_kernel": "use sdpa_kernel with a list of SDPBackend members",
+}
+
+
+def __getattr__(name: str) -> object:
+    advice = f". It has no meaning in JAX: {_INSTEAD[name]}" if name in _INSTEAD else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")

@@ -10,7 +10,7 @@ from jaxplay.backends import cuda
 from tests.attention.oracle import check_contract, inputs_of
 from tests.helpers import assert_close, normal, on_kernel, with_gradients
 
-BACKENDS = ["math", on_kernel("flash")]
+BACKENDS = ["math", on_kernel("flash"), on_kernel("efficient")]
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
 SHAPES = {
@@ -104,15 +104,8 @@ OPTIONS = {
 @backends
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(backend, option):
-    """A back end either is right, or says that it cannot and refuses."""
     more, options = OPTIONS[option]
-    inputs = inputs_of(jnp.bfloat16, queries=T, keys=S) | more
-    params = cuda.SDPAParams.of(**{k: jnp.asarray(v) for k, v in inputs.items()}, **options)
-    if backend == "math" or cuda.can_use_flash_attention(params):
-        check_contract(backend, inputs, options)
-    else:
-        with pytest.raises(jaxplay.BackendUnavailableError):
-            check_contract(backend, inputs, options)
+    check_contract(backend, inputs_of(jnp.bfloat16, queries=T, keys=S) | more, options)
 
 
 @backends

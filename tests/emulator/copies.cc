@@ -1,4 +1,4 @@
-// mbarriers and TMA. A load poisons its destination when it is issued and fills it as late as it
+// mbarriers, TMA and cp.async. A load poisons its destination when it is issued and fills it as late as it
 // can. A store reads shared memory only when its thread waits for it.
 #include <algorithm>
 #include <array>
@@ -62,16 +62,16 @@ const EncodedMap& Decode(const void* encoded, int rank, bool im2col) {
 }
 
 Row LocateRow(const EncodedMap& encoded, const Coordinates& at, bool write) {
-  const auto& [map, base] = encoded;
+  const auto& [map, buffer, start] = encoded;
   if (at[0] * map.element_bytes % kChunk) Fail("a box starts off a 16-byte boundary");
   const i64 begin = std::max<i64>(at[0], 0), end = std::min<i64>(at[0] + map.box[0], map.sizes[0]);
   if (begin >= end) return {};
-  i64 offset = begin * map.element_bytes;
+  i64 offset = start + begin * map.element_bytes;
   for (size_t axis = 1; axis < map.sizes.size(); ++axis) {
     if (at[axis] < 0 || at[axis] >= map.sizes[axis]) return {};
     offset += at[axis] * map.strides[axis - 1];
   }
-  void* global = CheckGlobal(base, offset, (end - begin) * map.element_bytes, 1, write);
+  void* global = CheckGlobal(buffer, offset, (end - begin) * map.element_bytes, 1, write);
   return {static_cast<std::byte*>(global), begin - at[0], end - begin};
 }
 
@@ -135,6 +135,12 @@ void QueueLoad(u32 destination, int bytes, u32 barrier, std::function<int()> cop
   if (bytes % kChunk) Fail("a bulk copy's size is no multiple of 16");
   std::memset(AsyncWrite(destination, bytes), kPoison, bytes);
   FindMbarrier(barrier).copies.push_back(std::move(copy));
+}
+
+void Perform(Groups<std::function<void()>>& groups, int pending) {
+  for (; std::ssize(groups.committed) > pending; groups.committed.pop_front()) {
+    for (const auto& copy : groups.committed.front()) copy();
+  }
 }
 
 }  // namespace
@@ -238,11 +244,16 @@ void BulkAdd(float* destination, u32 source, int bytes) {
 
 void CommitStores() { CurrentThread().stores.Commit(); }
 
-void WaitStores(int pending) {
-  for (auto& groups = CurrentThread().stores.committed; std::ssize(groups) > pending;
-       groups.pop_front()) {
-    for (const auto& store : groups.front()) store();
-  }
+void WaitStores(int pending) { Perform(CurrentThread().stores, pending); }
+
+void CopyChunk(u32 destination, const void* source) {
+  u8* chunk = CheckShared(destination, kChunk, kChunk);
+  std::memset(chunk, kPoison, kChunk);
+  CurrentThread().copies.open.push_back(
+      [=] { source ? std::memcpy(chunk, source, kChunk) : std::memset(chunk, 0, kChunk); });
 }
+
+void CommitCopies() { CurrentThread().copies.Commit(); }
+void WaitCopies(int pending) { Perform(CurrentThread().copies, pending); }
 
 }  // namespace emulator

@@ -28,6 +28,7 @@ void NamedBarrier(int barrier, int threads, bool wait);
 // Waits for the whole warp. Returns every lane's value.
 const u32* Exchange(u32 value);
 void SetRegisters(int count);
+void AwaitSignal(const int* signal, int least);
 
 // memory.cc
 void* CheckGlobal(const void* array, i64 offset, i64 bytes, int alignment, bool write);
@@ -36,6 +37,7 @@ u32 SharedAddress(const void* pointer);
 void LoadShared(u32 address, void* value, int bytes, int alignment);
 void StoreShared(u32 address, const void* value, int bytes, int alignment);
 void StoreMatrices(u32 address, const u32* pairs, bool transpose);
+void LoadMatrices(u32* words, u32 address, bool transpose);
 void FenceAsync();
 
 // copies.cc
@@ -49,11 +51,16 @@ void BulkLoad(u32 destination, const void* source, int bytes, u32 barrier);
 void BulkAdd(float* destination, u32 source, int bytes);
 void CommitStores();
 void WaitStores(int pending);
+void CopyChunk(u32 destination, const void* source);  // Null gives zeros.
+void CommitCopies();
+void WaitCopies(int pending);
 
 // products.cc
 void IssueProduct(const Product& product);
 void CommitProducts();
 void WaitProducts(int pending);
+enum class Format { kFloat16, kBFloat16, kTf32 };
+void Mma(float* d, const u32* a, const u32* b, Format format);
 u16 Narrow(float value, bool bfloat16);
 float Widen(u16 bits, bool bfloat16);
 

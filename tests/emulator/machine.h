@@ -59,8 +59,13 @@ struct Thread {
   Mbarrier* mbarrier = nullptr;
   const char* waiting_for = "";
 
+  // Or until another block has raised this signal far enough.
+  const int* signal = nullptr;
+  int awaited = 0;
+
   std::vector<u32> unfenced;  // Chunks of shared memory.
   Groups<std::function<void()>> stores;
+  Groups<std::function<void()>> copies;
   Groups<Product> products;
 };
 
@@ -68,7 +73,7 @@ struct Warp {
   Gate gate;
   const char* operation = nullptr;
   u32 values[2][kWarp];  // By the gate's parity.
-  u32 matrices[kWarp][5];
+  u32 matrices[kWarp][10];  // Each lane's operands and results.
   int registers;
 };
 
@@ -87,7 +92,8 @@ struct Block {
 
 struct EncodedMap {
   jaxplay::TensorMap map;
-  std::byte* base;
+  std::byte* buffer;
+  i64 start;  // In bytes.
 };
 
 // One custom call.

@@ -107,6 +107,25 @@ void StoreMatrices(u32 address, const u32* pairs, bool transpose) {
   });
 }
 
+void LoadMatrices(u32* words, u32 address, bool transpose) {
+  u32* own = CurrentWarp().matrices[ThreadIndex() % kWarp];
+  own[4] = address;
+  MeetWarp("ldmatrix", [transpose] {
+    auto& lanes = CurrentWarp().matrices;
+    u16 lines[kWarp][8];
+    for (int lane = 0; lane < kWarp; ++lane) LoadShared(lanes[lane][4], lines[lane], kChunk, kChunk);
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        auto at = [&, row = lane / 4](int column) -> u32 {
+          return transpose ? lines[8 * matrix + column][row] : lines[8 * matrix + row][column];
+        };
+        lanes[lane][matrix] = at(lane % 4 * 2) | at(lane % 4 * 2 + 1) << 16;
+      }
+    }
+  });
+  std::memcpy(words, own, 4 * sizeof(u32));
+}
+
 void FenceAsync() {
   Thread& thread = CurrentThread();
   for (u32 chunk : thread.unfenced) {

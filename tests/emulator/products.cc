@@ -1,4 +1,4 @@
-// wgmma, and the 16-bit formats. A product reads its operands and writes its result only when the
+// wgmma, mma and the 16-bit formats. A wgmma reads its operands and writes its result only when the
 // warp waits for it.
 #include <bit>
 #include <cmath>
@@ -113,7 +113,45 @@ void FinishGroups(int pending) {
   }
 }
 
+// The layouts are those of the PTX manual's figures for mma's m16n8k16 and m16n8k8 fragments. Each
+// lane holds four words of A, two of B and four of D.
+void ExecuteMma(Format format) {
+  auto& lanes = CurrentWarp().matrices;
+  const int per_word = format == Format::kTf32 ? 1 : 2;
+  float a[kRows][kDepth] = {}, b[8][kDepth] = {};
+  for (int lane = 0; lane < kWarp; ++lane) {
+    for (int word = 0; word < 6; ++word) {
+      float* line = word < 4 ? a[lane / 4 + word % 2 * 8] : b[lane / 4];
+      const int half = word < 4 ? word / 2 : word - 4;
+      float* values = line + (4 * half + lane % 4) * per_word;
+      const u32 bits = lanes[lane][word];
+      if (format == Format::kTf32) {
+        values[0] = std::bit_cast<float>(bits & 0xffffe000);
+      } else {
+        for (int i = 0; i < 2; ++i) values[i] = Decode(bits >> 16 * i, format == Format::kBFloat16);
+      }
+    }
+  }
+  for (int lane = 0; lane < kWarp; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const float *left = a[lane / 4 + i / 2 * 8], *right = b[lane % 4 * 2 + i % 2];
+      float sum = 0;
+      for (int k = 0; k < kDepth; ++k) sum += left[k] * right[k];
+      lanes[lane][6 + i] = bits_of(float_from(lanes[lane][6 + i]) + sum);
+    }
+  }
+}
+
 }  // namespace
+
+void Mma(float* d, const u32* a, const u32* b, Format format) {
+  u32* own = CurrentWarp().matrices[ThreadIndex() % kWarp];
+  std::memcpy(own, a, 4 * sizeof(u32));
+  std::memcpy(own + 4, b, 2 * sizeof(u32));
+  std::memcpy(own + 6, d, 4 * sizeof(float));
+  MeetWarp("mma", [format] { ExecuteMma(format); });
+  std::memcpy(d, own + 6, 4 * sizeof(float));
+}
 
 void IssueProduct(const Product& product) { CurrentThread().products.open.push_back(product); }
 void CommitProducts() { CurrentThread().products.Commit(); }

@@ -55,6 +55,7 @@ void RunThread() {
   grid->entry.run(grid->arguments);
   Thread& thread = *grid->thread;
   if (thread.stores.Unfinished()) Fail("exits before its bulk stores have read shared memory");
+  if (thread.copies.Unfinished()) Fail("exits with a cp.async in flight");
   if (thread.products.Unfinished()) Fail("exits with a wgmma in flight");
   thread.state = Thread::kDone;
   Block& block = *grid->block;
@@ -78,6 +79,7 @@ void RunThread() {
 }
 
 bool IsReady(const Thread& thread) {
+  if (thread.signal) return *thread.signal >= thread.awaited;
   return thread.state != Thread::kDone &&
          (!thread.gate || thread.gate->openings % 2 != thread.parity);
 }
@@ -108,16 +110,15 @@ bool RunWarp(Block& block, int warp, int seat) {
   throw std::runtime_error(message);
 }
 
-void Advance(Block& block, int seat) {
+// Returns whether anything happened.
+bool Advance(Block& block, int seat) {
   grid->block = &block;
   const int warps = block.warps.size();
   bool ran = false;
   for (int i = 0; i < warps; ++i) ran |= RunWarp(block, block.index % 2 ? warps - 1 - i : i, seat);
-  if (ran) return;
-  for (Thread& thread : block.threads) {
-    if (thread.mbarrier && DeliverCopies(*thread.mbarrier)) return;
-  }
-  ReportDeadlock(block);
+  return ran || std::ranges::any_of(block.threads, [](Thread& thread) {
+    return thread.mbarrier && DeliverCopies(*thread.mbarrier);
+  });
 }
 
 std::unique_ptr<Block> NewBlock(int index, const jaxplay::Launch& launch) {
@@ -165,11 +166,12 @@ void RunGrid(Call& call, const jaxplay::Launch& launch, const Entry& entry, cons
   grid = &state;
   std::unique_ptr<Block> resident[kResidentBlocks];
   for (int started = 0, finished = 0; finished < launch.blocks;) {
+    bool advanced = false;
     for (int seat = 0; seat < kResidentBlocks; ++seat) {
       auto& block = resident[seat];
       if (!block && started < launch.blocks) block = NewBlock(started++, launch);
       if (!block) continue;
-      Advance(*block, seat);
+      advanced |= Advance(*block, seat);
       if (block->running > 0) continue;
       for (const auto& [address, barrier] : block->mbarriers) {
         if (!barrier.copies.empty())
@@ -178,6 +180,7 @@ void RunGrid(Call& call, const jaxplay::Launch& launch, const Entry& entry, cons
       block.reset();
       ++finished;
     }
+    if (!advanced) ReportDeadlock(*state.block);
   }
 }
 
@@ -223,6 +226,13 @@ const u32* Exchange(u32 value) {
   values[ThreadIndex() % kWarp] = value;
   MeetWarp("a shuffle");
   return values;
+}
+
+void AwaitSignal(const int* signal, int least) {
+  Thread& thread = CurrentThread();
+  thread.signal = signal, thread.awaited = least, thread.waiting_for = "another block";
+  if (!_setjmp(thread.context)) _longjmp(grid->scheduler, 1);
+  thread.signal = nullptr;
 }
 
 void SetRegisters(int count) {

@@ -1,52 +1,64 @@
-// Which scores count. Every kind of mask belongs here, for the forward and the backward alike.
+// Which scores count. Every kind of mask belongs here, for every kernel.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "attention/walk.cuh"
 
-struct Range {
-  int begin, end;
-};
-
-// A score is visible when it lies within the lengths and lowest <= column - row <= highest. Causal
-// masks, windows and offsets are all such bands. Rows are queries; the backward transposes.
-struct alignas(16) Band {
-  int rows, columns;
-  int lowest, highest;
-
-  DEVICE Band transposed() const { return {columns, rows, -highest, -lowest}; }
-
-  // The columns that any of `count` rows sees.
-  DEVICE Range visible_columns(int row, int count) const {
-    if (row >= rows) return {0, 0};
-    return {larger(row + lowest, 0), smaller(smaller(row + count, rows) + highest, columns)};
-  }
-
-  // The tiles of COLUMNS that ROWS rows must visit. There is always one, if only to give zeros.
-  template <int ROWS, int COLUMNS>
-  DEVICE Range visible_tiles(int row) const {
-    const Range seen = visible_columns(row, ROWS);
-    if (seen.begin >= seen.end) return {0, 1};
-    return {seen.begin / COLUMNS, ceil_div(seen.end, COLUMNS)};
-  }
-
-  // Whether a tile hides anything.
-  template <int ROWS, int COLUMNS>
-  DEVICE bool crosses(int row, int column) const {
-    return row + ROWS > rows || column + COLUMNS > columns || column - (row + ROWS - 1) < lowest ||
-           column + COLUMNS - 1 - row > highest;
-  }
-
-  // Overwrites what is hidden in a warp's 16 rows, whose corner is (row, column).
-  template <int N>
-  DEVICE void apply(Fragment<N>& scores, int row, int column, float hidden) const {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const Range seen = visible_columns(row + scores.row(half), 1);
-      const int begin = seen.begin - column - scores.first_column();
-      const u32 width = larger(seen.end - seen.begin, 0);
-      UNROLL for (int i = 0; i < scores.kSize; ++i) {
-        if (scores.half(i) == half && u32(scores.column_step(i) - begin) >= width)
-          scores[i] = hidden;
+template <class Patch, int N>
+DEVICE void hide_outside_band(Fragment<N>& scores, const Patch& patch, const Band& band) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const Range seen = band.visible_columns(patch.own_row(half).position, 1);
+    const int begin = seen.begin - patch.own_column();
+    const u32 width = larger(seen.end - seen.begin, 0);
+    UNROLL for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.half(i) == half && u32(scores.column_step(i) - begin) >= width) {
+        scores[i] = -kInfinity;
       }
     }
   }
-};
+}
+
+template <class Patch, int N>
+DEVICE void hide_by_mask(Fragment<N>& scores, const Patch& patch) {
+  static_assert(N % 32 == 0 || N == 16, "a patch must not straddle words");
+  const auto& mask = patch.problem.mask;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const Row row = patch.own_row(half);
+    const i64 start = mask.row_start(patch.batch, row.head, row.position);
+    UNROLL for (int word = 0; word < ceil_div(N, 32); ++word) {
+      const u32 bits = mask.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
+      UNROLL for (int i = 16 * word; i < smaller(16 * word + 16, scores.kSize); ++i) {
+        if (scores.half(i) == half && !(bits >> scores.column_step(i) % 32 & 1)) {
+          scores[i] = -kInfinity;
+        }
+      }
+    }
+  }
+}
+
+template <class Patch, int N>
+DEVICE void hide_other_segments(Fragment<N>& scores, const Patch& patch) {
+  using Segment = typename Patch::Config::Segment;
+  const auto &rows = patch.problem.row_segments, &columns = patch.problem.column_segments;
+  Segment own[2];
+  UNROLL for (int half = 0; half < 2; ++half) {
+    own[half] = rows.load(rows.row_start(patch.batch, 0, 0), patch.own_row(half).position);
+  }
+  // The ids of the columns are padded to whole tiles.
+  const i64 first = columns.row_start(patch.batch, 0, 0) + patch.own_column();
+  UNROLL for (int i = 0; i < scores.kSize; i += 4) {
+    const auto pair = columns.array.template load<Vector<Segment, 2>>(first + scores.column_step(i));
+    UNROLL for (int j = 0; j < 4; ++j) {
+      if (pair.at[j % 2] != own[j / 2]) scores[i + j] = -kInfinity;
+    }
+  }
+}
+
+// Overwrites hidden scores, so that even a NaN among them is gone. `band()` fetches the band.
+template <class Patch, int N, class GetBand>
+DEVICE void apply_masks(Fragment<N>& scores, const Patch& patch, int flags, GetBand band) {
+  if (flags & Step::kCrossesBand) hide_outside_band(scores, patch, band());
+  if (flags & Step::kCrossesArrays) {
+    if constexpr (Patch::Config::has_mask) hide_by_mask(scores, patch);
+    if constexpr (Patch::Config::has_segments) hide_other_segments(scores, patch);
+  }
+}

@@ -1,7 +1,10 @@
-// The sizes and small operands of an attention call, and the order in which blocks take its tiles.
+// The sizes and side operands of an attention call, which every kernel family shares.
+//
+// A kernel's rows are the positions that a block stays with, and its columns those that it walks.
+// Rows are queries, except in the kernels that give key and value gradients.
 #pragma once
 
-#include "attention/mask.cuh"
+#include "attention/band.cuh"
 
 // A value per (batch, head), or one constant if the call has no such operand.
 template <class T>
@@ -15,58 +18,83 @@ struct PerHead {
   }
 };
 
+// A matrix per (batch, head), never expanded. Strides of zero share a matrix. Rows and columns are
+// clamped, which shares a lone one and keeps the hidden edge of a tile in bounds.
+template <class T>
+struct Matrices {
+  Global<T> array;
+  Global<int> batches;  // Renumbers the batch, when only some of its axes share.
+  i64 batch_stride, head_stride;
+  int rows, columns;
+
+  DEVICE i64 row_start(int batch, int head, int row) const {
+    if (batches) batch = batches.load(batch);
+    return batch * batch_stride + head * head_stride + i64(smaller(row, rows - 1)) * columns;
+  }
+
+  template <class Value = T>
+  DEVICE i64 index(i64 row_start, int column) const {
+    return row_start + smaller(column, columns - int(sizeof(Value) / sizeof(T)));
+  }
+
+  template <class Value = T>
+  DEVICE Value load(i64 row_start, int column) const {
+    return array.template load<Value>(index<Value>(row_start, column));
+  }
+};
+
+// What the mask and the segment ids leave of 32 tiles in a row, a bit each.
+struct alignas(8) TileStates {
+  u32 any_visible, any_hidden;
+};
+
+// All are given in the kernel's own rows and columns, but for the band and the bias.
+template <class Config>
 struct Problem {
   PerHead<Band> band;
-  PerHead<float> scale;
-  int queries;
+  PerHead<float> scale, sinks;
+  PerHead<u32> row_seed, column_seed;
+  Matrices<typename Config::Bias> bias;  // (query, key)
+  Matrices<u32> mask;                    // A bit per column.
+  Matrices<typename Config::Segment> row_segments, column_segments;
+  Matrices<TileStates> tile_states;
+  Matrices<float> bias_gradient;
+  float soft_cap, inverse_soft_cap;
+  u32 dropout_threshold;
+  float dropout_gain;
+  Divisor packed_heads;  // In decoding, consecutive rows are these heads of one query.
+  int queries, keys;
   int heads;
   int group;  // Query heads per key head.
 };
 
-struct TileIndex {
-  int batch, head;
-  int rank;  // Among the tiles of its head.
+struct Row {
+  int head, position;
 };
 
-// Heads go in sections whose operands fit the L2 cache together. In a section, every head's tile of
-// rank 0 comes first. Kernels give the lowest ranks to their longest tiles.
-struct Schedule {
-  Global<int> taken;  // Counts tiles handed out. Absent when all tiles cost the same.
-  int tiles;          // In all.
-  Divisor heads;      // Per batch entry.
-  Divisor section_tiles;
-  Divisor section_heads;
-  Divisor last_section_heads;
+// A warp's 16 rows of one tile of scores.
+template <class CONFIG, bool TRANSPOSED>
+struct Patch {
+  using Config = CONFIG;
+  static constexpr bool kTransposed = TRANSPOSED;  // Rows are keys.
 
-  DEVICE int first() const { return block_index(); }
-  DEVICE int after(int tile) const {
-    return block_count() + (taken ? taken.fetch_add(0, 1) : tile);
-  }
-
-  DEVICE TileIndex locate(int tile) const {
-    int section = tile;
-    int rank = section_tiles.take_remainder(section);
-    const bool last = tiles - (tile - rank) <= section_tiles.value;
-    int batch = section * section_heads.value +
-                (last ? last_section_heads : section_heads).take_remainder(rank);
-    const int head = heads.take_remainder(batch);
-    return {batch, head, rank};
-  }
-};
-
-// The loader alone walks the schedule and the mask. It tells the computing warps what arrives.
-
-// The rows that a block stays with: queries in the forward, keys in the backward.
-struct alignas(16) Work {
-  static constexpr int kNone = -1;
-  int batch, head;
-  int row;  // kNone when nothing is left.
-  float scale;
-};
-
-// A tile of columns to visit.
-struct alignas(8) Step {
-  static constexpr int kCrossesMask = 1, kLast = 2;
+  const Problem<Config>& problem;
+  int batch, head;  // A head of the queries.
+  int tile_row;     // The position of the tile's first row.
+  int first_row;    // Among the tile's rows.
   int column;
-  int flags;
+
+  DEVICE Row row(int index) const {
+    int offset = first_row + index, member = 0;
+    if constexpr (Config::decoding) member = problem.packed_heads.take_remainder(offset);
+    return {head + member, tile_row + offset};
+  }
+
+  // One of this thread's two rows.
+  DEVICE Row own_row(int half) const { return row(Fragment<8>::row(half)); }
+  DEVICE int own_column() const { return column + Fragment<8>::first_column(); }
+
+  DEVICE Patch moved(int to_head, int to_column) const {
+    return {problem, batch, to_head, tile_row, first_row, to_column};
+  }
 };

@@ -3,15 +3,53 @@
 
 #include "attention/logits.cuh"
 
-struct Softmax {
-  // A row's reference stays put until a logit exceeds it by this much, in base 2. Weights then stay
-  // below 2^8, which float16 holds, and most tiles need not rescale the output.
-  static constexpr float kSlack = 8;
-  static constexpr float kNothingSeen = -3.4e38f;
+// A large bias leaves a float32 log-sum-exp no digits for the log of the sum, which the backward
+// needs. So calls with a bias also keep what its rounding lost.
+struct alignas(8) LogSumExp {
+  float rounded, remainder;
 
-  float reference[2] = {kNothingSeen, kNothingSeen};
-  float sum[2] = {0, 0};  // Over this thread's columns only.
-  float shrink[2];        // What the last update did to earlier weights.
+  // top + log(total), which is -inf for a total of zero.
+  static DEVICE LogSumExp of(float top, float total) {
+    const float log2_total = fast_log2(total), rounded = multiply_add(log2_total, kLn2, top);
+    return {rounded, total == 0 ? 0 : multiply_add(log2_total, kLn2, top - rounded)};
+  }
+};
+
+struct LogSumExps {
+  Global<float> rounded, remainders;  // (batch, head, query). The second may be absent.
+
+  DEVICE void store(i64 index, LogSumExp value) const {
+    rounded.store(index, value.rounded);
+    if (remainders) remainders.store(index, value.remainder);
+  }
+};
+
+template <class Config>
+struct Softmax {
+  using Units = LogitUnits<Config>;
+
+  // A row's reference stays put until a logit exceeds it by 8, in base 2. Weights then stay below
+  // 2^8, which float16 holds, and most tiles need not rescale the output.
+  static constexpr float kSlack = 8 / Units::kToBase2;
+
+  float reference[2];
+  float sum[2];     // Over this thread's columns only.
+  float shrink[2];  // What the last update did to earlier weights.
+
+  // A sink is the first logit that a row sees.
+  template <class Patch>
+  DEVICE void start(const Patch& patch, bool with_sinks = true) {
+    UNROLL for (int row = 0; row < 2; ++row) {
+      reference[row] = -kLargestFloat;
+      sum[row] = 0;
+      if (!Config::has_sinks || !with_sinks) continue;
+      const float sink = patch.problem.sinks.at(patch.batch, patch.own_row(row).head);
+      const float logit = sink * Units::kFromNatural;
+      if (logit == -kInfinity) continue;
+      reference[row] = logit == kInfinity ? kLargestFloat : logit;
+      sum[row] = 0.25f;
+    }
+  }
 
   // Turns scores into unnormalised weights. Returns whether any row of the warp must shrink.
   template <int N>
@@ -25,13 +63,14 @@ struct Softmax {
       const float largest = quad_maximum(maximum(top[2 * row], top[2 * row + 1])) * factor;
       const bool exceeds = largest > reference[row] + kSlack;
       const float next = exceeds ? largest : reference[row];
-      shrink[row] = fast_exp2(reference[row] - next);
+      shrink[row] = fast_exp2((reference[row] - next) * Units::kToBase2);
       reference[row] = next;
       moved |= exceeds;
     }
 
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] = fast_exp2(multiply_add(scores[i], factor, -reference[scores.half(i)]));
+      const float excess = multiply_add(scores[i], factor, -reference[scores.half(i)]);
+      scores[i] = fast_exp2(excess * Units::kToBase2);
     }
     float total[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL for (int i = 4; i < scores.kSize; ++i) total[i % 4] += scores[i];
@@ -42,16 +81,18 @@ struct Softmax {
   }
 
   struct Result {
-    float normaliser[2];  // 0 for a row that saw no key.
-    float log_sum_exp[2];
+    float normaliser[2];  // Includes dropout's gain. 0 for a row that saw nothing.
+    LogSumExp log_sum_exp[2];
   };
 
-  DEVICE Result finish() const {
+  DEVICE Result finish(const Problem<Config>& problem) const {
+    const float gain = Config::has_dropout ? problem.dropout_gain : 1;
     Result result;
     UNROLL for (int row = 0; row < 2; ++row) {
       const float total = quad_sum(sum[row]);
-      result.normaliser[row] = total == 0 ? 0 : fast_reciprocal(total);
-      result.log_sum_exp[row] = (reference[row] + fast_log2(total)) * kLn2;
+      result.normaliser[row] = total == 0 ? 0 : fast_reciprocal(total) * gain;
+      result.log_sum_exp[row] = LogSumExp::of(reference[row] * Units::kToNatural, total);
+      if (!Config::has_bias) result.log_sum_exp[row].remainder = 0;
     }
     return result;
   }

@@ -34,6 +34,20 @@ struct Fragment {
     UNROLL for (int i = 0; i < kSize; ++i) values[i] *= factors[half(i)];
   }
 
+  // Stores this thread's part of one of its rows, up to an even `width`.
+  template <class Element>
+  DEVICE void store_row(int half, Global<Element> array, i64 start, int width) const {
+    UNROLL for (int i = 2 * half; i < kSize; i += 4) {
+      const int column = first_column() + column_step(i);
+      if (column >= width) continue;
+      if constexpr (is_same<Element, float>) {
+        array.store(start + column, Vector<float, 2>{values[i], values[i + 1]});
+      } else {
+        array.store(start + column, pack<Element>(values[i], values[i + 1]));
+      }
+    }
+  }
+
   // Rounds the WIDTH columns from `column` on.
   template <class Element, int WIDTH = COLUMNS>
   DEVICE PackedFragment<WIDTH> packed(int column = 0) const {

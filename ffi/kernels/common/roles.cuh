@@ -14,11 +14,12 @@ struct Roles {
     constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
     constexpr int kSpare = kAtLaunch * (WARPGROUPS + 1) - LOADER_REGISTERS;
     const int warp = warp_index();
+    constexpr bool kScarce = WARPGROUPS > 1;  // Else every thread has all that it can use.
     if (warp < 4) {
-      shrink_registers<LOADER_REGISTERS>();
+      if constexpr (kScarce) shrink_registers<LOADER_REGISTERS>();
       if (warp == 0) load();
     } else {
-      grow_registers<kSpare / WARPGROUPS / 8 * 8>();
+      if constexpr (kScarce) grow_registers<kSpare / WARPGROUPS / 8 * 8>();
       compute(warp - 4);
     }
   }
@@ -43,4 +44,12 @@ struct Turns {
   DEVICE void finish() {
     if (warpgroup == 0) take();
   }
+};
+
+template <>
+struct Turns<1> {
+  DEVICE explicit Turns(int) {}
+  DEVICE void take() {}
+  DEVICE void pass() {}
+  DEVICE void finish() {}
 };

@@ -7,7 +7,7 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-// Element types. Kernels never compute in them: values travel as packed pairs in a u32.
+// 16-bit element types. Kernels never compute in them: values travel as packed pairs in a u32.
 struct Float16 {
   u16 bits;
 };
@@ -19,6 +19,20 @@ template <class A, class B>
 constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
+
+// Takes the place of a member that a variant does not have.
+struct Nothing {};
+
+template <bool PRESENT, class T>
+struct MemberIf {
+  using Type = T;
+};
+template <class T>
+struct MemberIf<false, T> {
+  using Type = Nothing;
+};
+template <bool PRESENT, class T>
+using If = typename MemberIf<PRESENT, T>::Type;
 
 // Loaded and stored in one instruction.
 template <class T, int N>
@@ -33,6 +47,10 @@ struct alignas(128) TensorMap {
 constexpr int kWarp = 32;
 constexpr int kWarpgroup = 128;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
+constexpr float kLargestFloat = __builtin_bit_cast(float, 0x7f7fffff);
+
+constexpr u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+constexpr float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

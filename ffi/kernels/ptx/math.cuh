@@ -24,6 +24,23 @@ DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+// Its relative error is at most 2^-11.
+DEVICE float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float exact_tanh(float x) { return tanhf(x); }
+
+DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
+
+DEVICE float round_to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+}
+
 template <class Element>
 DEVICE u32 pack(float low, float high) {
   u32 pair;

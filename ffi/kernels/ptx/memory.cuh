@@ -26,9 +26,27 @@ struct Global {
   DEVICE T fetch_add(i64 index, T value) const { return atomicAdd(data + index, value); }
 
   DEVICE void add(i64 index, Vector<float, 4> value) const {
+#if __CUDA_ARCH__ >= 900
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(data + index),
                  "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3])
                  : "memory");
+#else
+    UNROLL for (int i = 0; i < 4; ++i) atomicAdd(data + index + i, value.at[i]);
+#endif
+  }
+
+  // For signals between blocks: a thread that has waited for a value sees whatever came before its
+  // announcement.
+
+  DEVICE void announce(i64 index, int value) const {
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(data + index), "r"(value) : "memory");
+  }
+
+  DEVICE void wait_for_at_least(i64 index, int value) const {
+    int seen;
+    do {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(data + index) : "memory");
+    } while (seen < value);
   }
 };
 

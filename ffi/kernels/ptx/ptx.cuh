@@ -5,6 +5,7 @@
 #include "ptx/math.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/thread.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"

@@ -19,6 +19,15 @@ DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, 
       : "memory");
 }
 
+DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z, int w,
+                     int v) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+      : "memory");
+}
+
 // `window` is the corner of the first pixel's filter window and `tap` an offset within it. The copy
 // walks on from window to window, over rows and images.
 template <int RANK>
@@ -80,3 +89,6 @@ template <int PENDING>
 DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+
+// Returns once all groups have also written their global memory.
+DEVICE void wait_stores_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -66,6 +66,13 @@ inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+inline float exact_tanh(float x) { return __builtin_tanhf(x); }
+inline int highest_bit(u32 bits) { return 31 - __builtin_clz(bits); }
+
+inline float round_to_tf32(float x) {
+  return x != x ? x : float_from((bits_of(x) + 0x1000) & 0xffffe000);
+}
 
 template <class Element>
 u32 pack(float low, float high) {
@@ -106,6 +113,12 @@ struct Global {
   void add(i64 index, Vector<float, 4> value) const {
     Vector<float, 4>* sum = checked<Vector<float, 4>>(index, true);
     for (int i = 0; i < 4; ++i) sum->at[i] += value.at[i];
+  }
+
+  void announce(i64 index, int value) const { store(index, value); }
+
+  void wait_for_at_least(i64 index, int value) const {
+    emulator::AwaitSignal(checked<int>(index, false), value);
   }
 
   template <class Value>
@@ -150,14 +163,39 @@ inline void mbarrier_arrive_expecting(u32 barrier, int bytes) {
 }
 inline void mbarrier_wait(u32 barrier, u32 parity) { emulator::MbarrierWait(barrier, parity); }
 
+// mma.cuh
+
+template <class Element>
+void mma(float* d, const u32* a, const u32* b) {
+  using enum emulator::Format;
+  emulator::Mma(d, a, b, is_same<Element, float> ? kTf32 : is_same<Element, BFloat16> ? kBFloat16 : kFloat16);
+}
+
+template <bool TRANSPOSE>
+void load_matrices(u32* words, u32 address) {
+  emulator::LoadMatrices(words, address, TRANSPOSE);
+}
+
+template <class T>
+void copy_chunk(u32 destination, Global<T> source, i64 index, bool present = true) {
+  emulator::CopyChunk(destination, present ? source.template checked<Vector<u32, 4>>(index, false) : nullptr);
+}
+
+inline void commit_copies() { emulator::CommitCopies(); }
+
+template <int PENDING>
+void wait_copies() {
+  emulator::WaitCopies(PENDING);
+}
+
 // tma.cuh
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 
-inline void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z,
-                     int w) {
-  const int coordinates[] = {x, y, z, w};
-  emulator::TensorLoad(destination, &map, barrier, 4, coordinates, nullptr);
+template <class... Coordinates>
+void tma_load(u32 destination, const TensorMap& map, u32 barrier, Coordinates... at) {
+  const int coordinates[] = {at...};
+  emulator::TensorLoad(destination, &map, barrier, sizeof...(at), coordinates, nullptr);
 }
 
 template <int RANK>
@@ -190,6 +228,8 @@ template <int PENDING>
 void wait_stores_read() {
   emulator::WaitStores(PENDING);
 }
+
+inline void wait_stores_written() { emulator::WaitStores(0); }
 
 // wgmma.cuh
 

@@ -6,24 +6,23 @@
 // keys, so dS also goes through shared memory, and the result is added to a float32 buffer.
 #pragma once
 
-#include "attention/backward_loader.cuh"
-#include "attention/logits.cuh"
+#include "attention/flash/backward_loader.cuh"
 #include "common/multiply.cuh"
 #include "common/roles.cuh"
 
 template <class Config>
-struct AttentionBackward {
+struct FlashBackward {
   using Element = typename Config::Element;
-  using Arguments = BackwardArguments;
+  using Arguments = BackwardArguments<Config>;
   using Storage = BackwardStorage<Config>;
   using Layout = typename Storage::Layout;
-  using Block = Roles<2, Storage::kWide ? 40 : 24>;
+  using Block = Roles<2, Config::loader_registers>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
   static constexpr bool kWide = Storage::kWide;
 
   // A warpgroup's share of the queries in a score tile, and of the features of dK and dV.
-  static constexpr int kOwnQueries = kWide ? kQueries / 2 : kQueries;
+  static constexpr int kOwnQueries = Storage::kOwnQueries;
   static constexpr int kOwnHead = kWide ? Storage::kHeadTile / 2 : Config::head_size;
   static constexpr int kOwnValue = kWide ? Storage::kValueTile / 2 : Config::value_size;
 
@@ -39,6 +38,7 @@ struct AttentionBackward {
     Slot<Config::stages> query_slot;
     Slot<Storage::kScoreStages> score_slot;
     float scale;
+    AddOrder order;
     int scratch_tile;  // Of the newest step.
     PackedFragment<kOwnQueries> weights, score_gradients;
     Fragment<kOwnHead> key_gradient;
@@ -51,6 +51,7 @@ struct AttentionBackward {
         const Work work = shared.work.load();
         if (uniform(work.row) == Work::kNone) break;
         scale = uniform(work.scale);
+        if constexpr (Config::ordered) order.start(arguments.progress, work, kKeys);
         key_gradient.clear();
         value_gradient.clear();
         if constexpr (kWide) {
@@ -126,55 +127,61 @@ struct AttentionBackward {
       return last;
     }
 
-    // P = exp(S - log_sum_exp) and dS = P (dP - delta), from S = K Q and dP = V dO.
+    // P and dS, from S = K Q and dP = V dO.
     DEVICE bool differentiate_scores() {
       const int stage = query_slot.stage();
-      Fragment<kOwnQueries> scores, gradients;
+      ScoreGradients<Config, kOwnQueries> tile;
       shared.query_ring.wait(query_slot);
       begin_products();
-      multiply<Element, Config::head_size>(scores, shared.keys.rows(first_key),
+      multiply<Element, Config::head_size>(tile.scores, shared.keys.rows(first_key),
                                            shared.queries[stage].rows(first_query), false);
       commit_products();
-      multiply<Element, Config::value_size>(gradients, shared.values.rows(first_key),
-                                            shared.output_gradients[stage].rows(first_query),
-                                            false);
+      multiply<Element, Config::value_size>(tile.gradients, shared.values.rows(first_key),
+                                            shared.output_gradients[stage].rows(first_query), false);
       commit_products();
 
-      const Step step = shared.steps[stage].load();
-      const int flags = uniform(step.flags);
-      scratch_tile = shared.scratch_tiles[stage].load();
-      const auto& statistics = shared.statistics[stage];
-
-      finish_products<1>(scores);
-      const float factor = to_logits(scores, scale);
-      if (flags & Step::kCrossesMask) {
-        shared.band.load().apply(scores, shared.work.load().row + warp_key,
-                                 step.column + first_query, -kInfinity);
+      const int flags = uniform(shared.steps[stage].load().flags);
+      scratch_tile = shared.visits[stage].load().scratch_tile;
+      if constexpr (Config::has_bias) {
+        if (flags & Step::kFirst) shared.bias[warp].fetch(patch());
       }
-      for_each_with_column(statistics.log_sum_exp, [&](int i, float log_sum_exp) {
-        scores[i] = fast_exp2(multiply_add(scores[i], factor, -log_sum_exp));
-      });
+      auto statistics = [&](int i, int field) {
+        using Scores = Fragment<kOwnQueries>;
+        using Fields = Statistics<Config>;
+        const u32 first = shared_address(shared.statistics + stage) +
+                          4 * Fields::kFields * (first_query + Scores::first_column());
+        const int offset = 4 * Fields::index(Scores::column_step(i / 4 * 4), field);
+        return load_shared<Vector<float, 2>>(first + offset).at[i % 2];
+      };
 
-      scores.pin();
+      finish_products<1>(tile.scores);
+      const float factor = tile.template make_logits<0>(arguments.problem, scale, shared.bias[warp]);
+      if constexpr (Config::has_bias) {
+        const Visit visit = shared.visits[stage].load();
+        if (!(flags & Step::kLast)) {
+          shared.bias[warp].fetch(patch().moved(visit.next_head, visit.next_column + first_query));
+        }
+      }
+      if (flags & (Step::kCrossesBand | Step::kCrossesArrays)) {
+        apply_masks(tile.scores, patch(), flags, [&] { return shared.band.load(); });
+      }
+      tile.make_weights(factor, statistics);
+
+      tile.scores.pin();
       shared.query_ring.hold_back_products(query_slot);
-      finish_products<0>(gradients);
-      for_each_with_column(statistics.delta, [&](int i, float delta) {
-        gradients[i] = scores[i] * (gradients[i] - delta);
-      });
-      weights = scores.template packed<Element>();
-      score_gradients = gradients.template packed<Element>();
+      finish_products<0>(tile.gradients);
+      tile.differentiate(patch(), statistics);
+      weights = tile.scores.template packed<Element>();
+      score_gradients = tile.gradients.template packed<Element>();
       return flags & Step::kLast;
     }
 
-    // Calls visit(i, the number of its query) for each value i of a score fragment.
-    template <class Visit>
-    DEVICE void for_each_with_column(const float* per_query, Visit visit) {
-      using Scores = Fragment<kOwnQueries>;
-      const u32 first = shared_address(per_query) + 4 * (first_query + Scores::first_column());
-      UNROLL for (int i = 0; i < Scores::kSize; i += 4) {
-        const auto pair = load_shared<Vector<float, 2>>(first + 4 * Scores::column_step(i));
-        UNROLL for (int j = 0; j < 4; ++j) visit(i + j, pair.at[j % 2]);
-      }
+    // Read anew at each use, because registers are scarcer than loads.
+    DEVICE Patch<Config, true> patch() const {
+      const int stage = query_slot.stage();
+      const Work work = shared.work.load();
+      const int head = shared.visits[stage].load().head, column = shared.steps[stage].load().column;
+      return {arguments.problem, work.batch, head, work.row, warp_key, column + first_query};
     }
 
     DEVICE void multiply_query_gradient(Slot<Storage::kScoreStages> slot, int piece) {
@@ -186,6 +193,7 @@ struct AttentionBackward {
     }
 
     DEVICE void add_query_gradient(int tile, int piece) {
+      if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, tile);
       const i64 first = Layout::warp_offset(tile, piece, warp % 4);
       const u32 outbox = shared_address(shared.outboxes + warp);
       // Wide heads leave no room for an outbox of this size, and add from registers.
@@ -217,8 +225,10 @@ struct AttentionBackward {
       shared.key_ring.release(key_slot);
       key_slot.advance();
       if constexpr (!kWide) add_query_gradient(scratch_tile, warpgroup);
+      if constexpr (Config::ordered) order.finish(arguments.progress, warp);
 
       key_gradient.scale(scale);
+      if constexpr (Config::has_dropout) value_gradient.scale(arguments.problem.dropout_gain);
       wait_warp_stores<0>();
       int next_panel = 0;
       auto send = [&](const auto& gradient, const TensorMap& map) {

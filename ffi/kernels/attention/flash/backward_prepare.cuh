@@ -2,22 +2,23 @@
 // clears its query gradient.
 #pragma once
 
-#include "attention/gradient_layout.cuh"
-#include "attention/logits.cuh"
+#include "attention/flash/gradient_layout.cuh"
+#include "attention/score_gradients.cuh"
 
 template <class Config>
-struct AttentionBackwardPrepare {
+struct FlashBackwardPrepare {
   using Element = typename Config::Element;
   static constexpr int kQueries = Config::queries;
   static constexpr int kLanesPerRow = 8, kRowsAtOnce = 16;
   static constexpr int kThreads = kLanesPerRow * kRowsAtOnce;
   using Layout = QueryGradientLayout<kQueries, Config::head_size>;
+  using Fields = Statistics<Config>;
   using Eight = Vector<u32, 4>;
 
   struct Arguments {
     Global<Element> output, output_gradient;
     i64 batch_stride, head_stride, query_stride;
-    Global<float> log_sum_exp, log_sum_exp_gradient;  // (batch, head, query)
+    Global<float> log_sum_exp, remainder, log_sum_exp_gradient;  // (batch, head, query)
     Global<float> statistics, query_gradient;
     Global<int> taken;  // The schedule's counter.
     Divisor tiles, heads;
@@ -75,9 +76,14 @@ struct AttentionBackwardPrepare {
       if (sees_keys && arguments.log_sum_exp_gradient) {
         own_delta -= arguments.log_sum_exp_gradient.load(at);
       }
-      const i64 first = scratch_tile * 2 * kQueries + row;
-      arguments.statistics.store(first, sees_keys ? log_sum_exp * kLog2e : kInfinity);
-      arguments.statistics.store(first + kQueries, sees_keys ? own_delta : 0.0f);
+      auto store = [&](int field, float value) {
+        arguments.statistics.store(scratch_tile * Fields::kFields * kQueries + Fields::index(row, field), value);
+      };
+      store(Fields::kLogSumExp, sees_keys ? log_sum_exp * LogitUnits<Config>::kFromNatural : kInfinity);
+      store(Fields::kDelta, sees_keys ? own_delta : 0);
+      if constexpr (Config::has_bias) {
+        store(Fields::kRemainder, sees_keys ? arguments.remainder.load(at) * kLog2e : 0);
+      }
     }
 
     UNROLL for (int i = 0; i < Layout::kTileFloats; i += 4 * kThreads) {

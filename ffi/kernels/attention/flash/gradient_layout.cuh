@@ -1,14 +1,7 @@
-// The float32 scratch that the backward's three kernels share, per (batch, head, tile of queries).
+// The float32 sums of the query gradient that the backward's three kernels share, per (batch, head, tile of queries).
 #pragma once
 
 #include "common/tile.cuh"
-
-// What the backward needs to know of each query. Queries past the end get a weight of zero.
-template <int QUERIES>
-struct alignas(16) RowStatistics {
-  float log_sum_exp[QUERIES];  // In base 2.
-  float delta[QUERIES];        // sum(output * its gradient) - the gradient of log_sum_exp.
-};
 
 // The query gradient is summed transposed, in pieces of 64 features. Each piece is a warpgroup's
 // fragment, kept in register order so that warps move it in contiguous vectors.

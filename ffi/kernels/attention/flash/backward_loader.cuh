@@ -1,16 +1,27 @@
 // The backward's shapes, its shared memory, and the thread that fills it.
 #pragma once
 
-#include "attention/gradient_layout.cuh"
-#include "attention/problem.cuh"
+#include "attention/flash/add_order.cuh"
+#include "attention/flash/gradient_layout.cuh"
+#include "attention/flash/schedule.cuh"
+#include "attention/score_gradients.cuh"
 #include "common/outbox.cuh"
 #include "common/ring.cuh"
 
+template <class Config>
 struct BackwardArguments {
   TensorMap query, key, value, output_gradient, key_gradient, value_gradient;
-  Problem problem;
+  Problem<Config> problem;
   Schedule schedule;
   Global<float> statistics, query_gradient;
+  AddProgress progress;
+};
+
+// Where the queries of a step are.
+struct alignas(16) Visit {
+  int scratch_tile;
+  int head;
+  int next_head, next_column;
 };
 
 template <class Config>
@@ -23,9 +34,10 @@ struct BackwardStorage {
   static constexpr int kHeadTile = kWide ? round_up(Config::head_size, 128) : Config::head_size;
   static constexpr int kValueTile = kWide ? round_up(Config::value_size, 128) : Config::value_size;
   static constexpr int kScoreStages = kWide ? 1 : 2;
+  static constexpr int kOwnQueries = kWide ? kQueries / 2 : kQueries;  // In a warpgroup's scores.
+  static constexpr int kStatistics = Statistics<Config>::kFields * kQueries;
 
   using Layout = QueryGradientLayout<kQueries, Config::head_size>;
-  using Statistics = RowStatistics<kQueries>;
   using KeyTile = Tile<kKeys, kHeadTile>;
   using ValueTile = Tile<kKeys, kValueTile>;
   using QueryTile = Tile<kQueries, kHeadTile>;
@@ -41,11 +53,12 @@ struct BackwardStorage {
     u8 query_gradient[kOutboxBytes];
     Outbox<larger(kOutboxBytes / 2048, 1)> panels;
   } outboxes[8];
-  Statistics statistics[kStages];
+  float statistics[kStages][kStatistics];
+  BiasBufferIf<Config, kOwnQueries, true> bias[8];
   Shared<Work> work;
   Shared<Band> band;
+  Shared<Visit> visits[kStages];
   Shared<Step> steps[kStages];
-  Shared<int> scratch_tiles[kStages];
   Ring<1> key_ring;
   Ring<kStages> query_ring;
   Ring<kScoreStages> score_ring;
@@ -56,37 +69,39 @@ struct BackwardLoader {
   using Storage = BackwardStorage<Config>;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
 
-  const BackwardArguments& arguments;
+  const BackwardArguments<Config>& arguments;
   Storage& shared;
   Slot<1> key_slot;
   Slot<Config::stages> query_slot;
 
   DEVICE void run() {
-    const Problem& problem = arguments.problem;
     const Schedule& schedule = arguments.schedule;
-    for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
-      const auto [batch, key_head, rank] = schedule.locate(tile);
-      const int key = rank * kKeys, first_head = key_head * problem.group;
-      const Band band = problem.band.at(batch, first_head).transposed();
-      const Range visible = band.visible_tiles<kKeys, kQueries>(key);
-
-      // Every block starts from the last query, so blocks close in time find each other's tiles
-      // in the L2 cache. The first queries go out before the keys, whose stage frees up later.
-      bool keys_loaded = false;
-      NO_UNROLL for (int i = visible.end - 1; i >= visible.begin; --i) {
-        const int crosses = band.crosses<kKeys, kQueries>(key, i * kQueries) * Step::kCrossesMask;
-        NO_UNROLL for (int member = problem.group - 1; member >= 0; --member) {
-          const bool last = i == visible.begin && member == 0;
-          load_queries(batch, first_head + member, {i * kQueries, crosses | last * Step::kLast});
-          if (!keys_loaded)
-            load_keys({batch, key_head, key, problem.scale.at(batch, first_head)}, band);
-          keys_loaded = true;
-        }
-      }
+    for (int tile = schedule.first<Config::ordered>(); tile < schedule.tiles;
+         tile = schedule.after<Config::ordered>(tile)) {
+      load_tile(schedule.locate(tile));
     }
     shared.key_ring.acquire(key_slot);
     shared.work.store({0, 0, Work::kNone, 0});
     shared.key_ring.expect(key_slot, 0);
+  }
+
+  // The first queries go out before the keys, whose stage frees up later.
+  DEVICE void load_tile(TileIndex index) {
+    const auto& problem = arguments.problem;
+    const int batch = index.batch, first_head = index.head * problem.group;
+    Walk<Config, kQueries> walk(problem, problem.band.at(batch, first_head).transposed(), batch,
+                                index.head, index.rank * kKeys, kKeys, problem.group);
+    Step step;
+    NO_UNROLL do {
+      const int head = first_head + walk.member;
+      step = walk.next();
+      const int scratch_tile =
+          (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) + step.column / kQueries;
+      load_queries(batch, step, {scratch_tile, head, first_head + walk.member, walk.column()}, walk.band.columns);
+      if (step.flags & Step::kFirst) {
+        load_keys({batch, index.head, walk.row, problem.scale.at(batch, first_head)}, walk.band);
+      }
+    } while (!(step.flags & Step::kLast));
   }
 
   DEVICE void load_keys(const Work& work, const Band& band) {
@@ -94,29 +109,29 @@ struct BackwardLoader {
     shared.work.store(work);
     shared.band.store(band);
     const u32 barrier = shared.key_ring.expect(key_slot, sizeof shared.keys + sizeof shared.values);
-    shared.keys.load(arguments.key, barrier, 0, work.head, work.row, work.batch);
-    shared.values.load(arguments.value, barrier, 0, work.head, work.row, work.batch);
+    auto load = [&](auto& tile, const TensorMap& map) {
+      load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row, band.rows);
+    };
+    load(shared.keys, arguments.key);
+    load(shared.values, arguments.value);
     key_slot.advance();
   }
 
-  DEVICE void load_queries(int batch, int head, Step step) {
-    constexpr int kStatisticsBytes = sizeof(typename Storage::Statistics);
-    constexpr int kBytes =
-        Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
-    const Problem& problem = arguments.problem;
-    const int scratch_tile = (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) +
-                             step.column / kQueries;
+  DEVICE void load_queries(int batch, Step step, const Visit& visit, int length) {
+    constexpr int kStatisticsBytes = sizeof shared.statistics[0];
+    constexpr int kBytes = Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
     const int stage = query_slot.stage();
-
     shared.query_ring.acquire(query_slot);
     shared.steps[stage].store(step);
-    shared.scratch_tiles[stage].store(scratch_tile);
+    shared.visits[stage].store(visit);
     const u32 barrier = shared.query_ring.expect(query_slot, kBytes);
-    shared.queries[stage].load(arguments.query, barrier, 0, head, step.column, batch);
-    shared.output_gradients[stage].load(arguments.output_gradient, barrier, 0, head, step.column,
-                                        batch);
+    auto load = [&](auto& tile, const TensorMap& map) {
+      load_positions<Config::ragged>(tile, map, barrier, batch, visit.head, step.column, length);
+    };
+    load(shared.queries[stage], arguments.query);
+    load(shared.output_gradients[stage], arguments.output_gradient);
     bulk_load(shared_address(shared.statistics + stage), arguments.statistics,
-              i64(scratch_tile) * 2 * kQueries, kStatisticsBytes, barrier);
+              i64(visit.scratch_tile) * Storage::kStatistics, kStatisticsBytes, barrier);
     query_slot.advance();
   }
 };

@@ -2,11 +2,11 @@
 // it in the order of the queries.
 #pragma once
 
-#include "attention/gradient_layout.cuh"
+#include "attention/flash/gradient_layout.cuh"
 #include "attention/problem.cuh"
 
 template <class Config>
-struct AttentionBackwardFinish {
+struct FlashBackwardFinish {
   using Element = typename Config::Element;
   static constexpr int kQueries = Config::queries;
   using Layout = QueryGradientLayout<kQueries, Config::head_size>;

@@ -1,0 +1,185 @@
+// What the three `efficient` kernels share. A block keeps a tile of rows, 16 to a warp, and walks
+// tiles of columns. Each result has one writer, so it repeats bit for bit.
+//
+// Heads up to 128 stay in shared memory, and the next columns load during a step. Wider ones are
+// streamed: their products are summed 128 features at a time, and a block gives one such slice of
+// the results.
+#pragma once
+
+#include "attention/bias.cuh"
+#include "attention/walk.cuh"
+#include "common/padded_tile.cuh"
+
+// Queries, keys, values, or the like: (batch, head, position, feature).
+template <class Element>
+struct Positions {
+  Global<Element> array;
+  i64 batch_stride, head_stride, position_stride;
+  int size;
+
+  DEVICE i64 start(int batch, int head, int position) const {
+    return batch * batch_stride + head * head_stride + position * position_stride;
+  }
+};
+
+// Queries meet keys, and output gradients meet values. One side of each pair is the rows.
+template <class Element>
+struct PairArguments {
+  Positions<Element> rows, columns;
+};
+
+template <class Config>
+struct BlockArguments {
+  PairArguments<typename Config::Element> head_pair, value_pair;
+  Problem<Config> problem;
+  Divisor slices, tiles, heads;
+};
+
+template <class Config, int WIDTH, bool HAS_ROWS = true>
+struct PairStorage {
+  using Element = typename Config::Element;
+  static constexpr int kWidth = WIDTH;
+  static constexpr bool kHasRows = HAS_ROWS;
+  PaddedTile<Element, Config::columns, WIDTH> columns[Config::streamed ? 1 : 2];
+  If<HAS_ROWS, PaddedTile<Element, 16 * Config::warps, WIDTH>> rows;
+};
+
+template <class Config, bool TRANSPOSED, bool BACKWARD>
+struct EfficientBlock {
+  using Element = typename Config::Element;
+  using Products = WarpProducts<Element, Config::exact>;
+  using Scores = Fragment<Config::columns>;
+  static constexpr int kThreads = kWarp * Config::warps, kRows = 16 * Config::warps;
+  static constexpr bool kStreamed = Config::streamed;
+
+  struct Storage {
+    PairStorage<Config, Config::head_size> head_pair;
+    PairStorage<Config, Config::value_size, BACKWARD> value_pair;
+    BiasBufferIf<Config, Config::columns, TRANSPOSED> bias[Config::warps];
+  };
+
+  const BlockArguments<Config>& arguments;
+  const Problem<Config>& problem = arguments.problem;
+  Storage& shared = shared_storage<Storage>();
+  const int warp = warp_index();
+  int batch, head, row, slice;  // `head` is that of the rows.
+  Band band;
+  float scale;
+  int stage = 0, column_head, column, flags;  // Of the current step.
+
+  DEVICE explicit EfficientBlock(const BlockArguments<Config>& arguments) : arguments(arguments) {
+    batch = block_index();
+    slice = arguments.slices.take_remainder(batch);
+    const int rank = arguments.tiles.take_remainder(batch);
+    head = arguments.heads.take_remainder(batch);
+    row = (TRANSPOSED ? rank : arguments.tiles.value - 1 - rank) * kRows;  // Longest first.
+    band = problem.band.at(batch, 0);
+    if (TRANSPOSED) band = band.transposed();
+    scale = problem.scale.at(batch, 0);
+  }
+
+  DEVICE Patch<Config, TRANSPOSED> patch() const {
+    return {problem, batch, TRANSPOSED ? column_head : head, row, 16 * warp, column};
+  }
+
+  // Calls `body` for each step. One group of copies is started after the bias's.
+  template <class Body>
+  DEVICE void walk(Body body) {
+    Walk<Config, Config::columns> steps(problem, band, batch, head, row, kRows,
+                                        TRANSPOSED ? problem.group : 1);
+    band = steps.band;
+    const int first_head = TRANSPOSED ? head * problem.group : head / problem.group;
+    auto load_next_columns = [&](int into) {
+      for_both_pairs([&](auto& pair, const auto& from) {
+        load(pair.columns[into], from.columns, first_head + steps.member, steps.column(), band.columns, 0);
+      });
+    };
+    for_both_pairs([&]<class Pair>(Pair& pair, const auto& from) {
+      if constexpr (Pair::kHasRows) load(pair.rows, from.rows, head, row, band.rows, 0);
+    });
+    load_next_columns(0);
+    commit_copies();
+    wait_copies<0>();
+    for_both_pairs([&]<class Pair>(Pair& pair, const auto&) {
+      if constexpr (Pair::kHasRows) round(pair.rows);
+    });
+
+    NO_UNROLL do {
+      column_head = first_head + steps.member;
+      const Step step = steps.next();
+      column = step.column, flags = step.flags;
+      wait_copies<0>();
+      for_both_pairs([&](auto& pair, const auto&) { round(pair.columns[stage]); });
+      sync_block();
+      if constexpr (Config::has_bias) shared.bias[warp].fetch(patch());
+      if (!(flags & Step::kLast)) load_next_columns(stage ^ 1);
+      commit_copies();
+      body();
+      if (!kStreamed) stage ^= 1;
+    } while (!(flags & Step::kLast));
+    wait_copies<0>();
+  }
+
+  // scores = the warp's rows times the step's columns.
+  template <class Pair>
+  DEVICE void multiply(Scores& scores, Pair& pair, const PairArguments<Element>& from) {
+    scores.clear();
+    NO_UNROLL for (int feature = 0; feature < (kStreamed ? from.rows.size : 1); feature += pair.kWidth) {
+      if constexpr (kStreamed) stream<true>(pair, from, feature);
+      Products::rows_by_rows(scores, pair.rows, 16 * warp, pair.columns[stage]);
+    }
+  }
+
+  // sums += weights times this block's slice of the step's columns.
+  template <class Pair>
+  DEVICE void accumulate(Fragment<Pair::kWidth>& sums, const Scores& weights, Pair& pair,
+                         const PairArguments<Element>& from) {
+    if constexpr (kStreamed) stream<false>(pair, from, slice * pair.kWidth);
+    Products::fragment_by_tile(sums, weights, pair.columns[stage]);
+  }
+
+  template <int WIDTH>
+  DEVICE void store(const Fragment<WIDTH>& sums, const Positions<Element>& to) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int position = patch().own_row(half).position, feature = slice * WIDTH;
+      if (position < (TRANSPOSED ? problem.keys : problem.queries)) {
+        sums.store_row(half, to.array, to.start(batch, head, position) + feature, to.size - feature);
+      }
+    }
+  }
+
+ private:
+  // Streamed pairs load nothing ahead.
+  template <class Visit>
+  DEVICE void for_both_pairs(Visit visit) {
+    if constexpr (!kStreamed) {
+      visit(shared.head_pair, arguments.head_pair);
+      visit(shared.value_pair, arguments.value_pair);
+    }
+  }
+
+  template <bool WITH_ROWS, class Pair>
+  DEVICE void stream(Pair& pair, const PairArguments<Element>& from, int feature) {
+    sync_block();
+    if constexpr (WITH_ROWS) load(pair.rows, from.rows, head, row, band.rows, feature);
+    load(pair.columns[0], from.columns, column_head, column, band.columns, feature);
+    commit_copies();
+    wait_copies<0>();
+    if constexpr (WITH_ROWS) round(pair.rows);
+    round(pair.columns[0]);
+    sync_block();
+  }
+
+  // Positions past the length become zeros, whatever memory holds.
+  template <class Tile>
+  DEVICE void load(Tile& tile, const Positions<Element>& from, int of_head, int position, int length,
+                   int feature) {
+    tile.template load<kThreads>(from.array, from.start(batch, of_head, position) + feature,
+                                 from.position_stride, length - position, from.size - feature);
+  }
+
+  template <class Tile>
+  static DEVICE void round(Tile& tile) {
+    if constexpr (is_same<Element, float> && !Config::exact) tile.template round_to_tf32<kThreads>();
+  }
+};

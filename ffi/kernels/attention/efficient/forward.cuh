@@ -1,0 +1,51 @@
+// Attention forward on mma.sync, after FlashAttention-2.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/efficient/block.cuh"
+#include "attention/mask.cuh"
+#include "attention/softmax.cuh"
+
+template <class Config>
+struct EfficientForward {
+  using Block = EfficientBlock<Config, false, false>;
+  using Storage = typename Block::Storage;
+  static constexpr int kThreads = Block::kThreads;
+
+  struct Arguments {
+    BlockArguments<Config> block;
+    Positions<typename Config::Element> output;
+    LogSumExps log_sum_exps;
+  };
+
+  static DEVICE void run(const Arguments& arguments) {
+    Block block(arguments.block);
+    Storage& shared = block.shared;
+    const auto& problem = block.problem;
+    Softmax<Config> softmax;
+    softmax.start(block.patch());
+    Fragment<Config::value_size> output;
+    output.clear();
+
+    block.walk([&] {
+      typename Block::Scores scores;
+      block.multiply(scores, shared.head_pair, arguments.block.head_pair);
+      const float factor = to_logits<1>(scores, problem, block.scale, shared.bias[block.warp]);
+      apply_masks(scores, block.patch(), block.flags, [&] { return block.band; });
+      if (softmax.update(scores, factor)) output.scale_rows(softmax.shrink);
+      drop_weights(scores, block.patch());
+      block.accumulate(output, scores, shared.value_pair, arguments.block.value_pair);
+    });
+
+    const auto result = softmax.finish(problem);
+    output.scale_rows(result.normaliser);
+    block.store(output, arguments.output);
+    const i64 first = (i64(block.batch) * problem.heads + block.head) * problem.queries;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int query = block.patch().own_row(half).position;
+      if (block.slice == 0 && output.first_column() == 0 && query < problem.queries) {
+        arguments.log_sum_exps.store(first + query, result.log_sum_exp[half]);
+      }
+    }
+  }
+};

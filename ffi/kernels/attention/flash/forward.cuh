@@ -1,0 +1,246 @@
+// Attention forward for Hopper, after FlashAttention-3.
+//
+// A block keeps a tile of queries, 64 to a warpgroup, and walks the visible tiles of keys. Each
+// step multiplies out the scores of one tile and the values of the one before, and computes the
+// softmax while the second product runs. Steps run on across query tiles when two of those fit.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/flash/forward_loader.cuh"
+#include "attention/mask.cuh"
+#include "common/multiply.cuh"
+#include "common/outbox.cuh"
+#include "common/roles.cuh"
+
+template <class Config>
+struct FlashForward {
+  using Element = typename Config::Element;
+  using Arguments = ForwardArguments<Config>;
+  using Storage = ForwardStorage<Config>;
+  using RowSoftmax = Softmax<Config>;
+  using Result = typename RowSoftmax::Result;
+  static constexpr int kWarpgroups = Config::warpgroups, kKeys = Config::keys;
+  static constexpr int kHead = Config::head_size, kValue = Config::value_size;
+  static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
+  using Block = Roles<kWarpgroups, kWarpgroups == 2 ? 40 : 32>;
+  static constexpr int kThreads = Block::kThreads;
+
+  struct Computer {
+    const Arguments& arguments;
+    Storage& shared;
+    const int warp;
+    Turns<kWarpgroups> turns{warp / 4};
+    Slot<kQueryStages> query_slot;
+    Slot<kStages> key_slot;
+    bool storing = false;  // The previous tile's output still occupies its stage.
+    Work work;
+    RowSoftmax softmax;
+    Fragment<kKeys> scores;
+    PackedFragment<kKeys> weights;
+    Fragment<kValue> output;
+
+    DEVICE void run() {
+      output.clear();
+      next_tile();
+      bool last = first_step();
+      while (true) {
+        while (!last) last = middle_step();
+        release_stored_tile();
+        query_slot.advance();
+        if constexpr (kQueryStages == 1) {
+          drain();
+          if (!next_tile()) break;
+          last = first_step();
+        } else {
+          if (!next_tile()) break;
+          last = bridge_step();
+        }
+      }
+      if constexpr (kQueryStages > 1) drain();
+      turns.finish();
+    }
+
+    DEVICE bool next_tile() {
+      shared.query_ring.wait(query_slot);
+      const Work next = shared.work[query_slot.stage()].load();
+      work = {next.batch, next.head, uniform(next.row), uniform(next.scale)};
+      return work.row != Work::kNone;
+    }
+
+    DEVICE Patch<Config, false> patch_of(const Work& tile, int column = 0) const {
+      return {arguments.problem, tile.batch, tile.head, tile.row, 16 * warp, column};
+    }
+
+    DEVICE void start_softmax() {
+      const bool first_part = !Config::decoding || shared.parts[query_slot.stage()].load() == 0;
+      softmax.start(patch_of(work), first_part);
+    }
+
+    // Each kind of step returns whether it was the last of its query tile.
+
+    DEVICE bool first_step() {
+      const Step step = multiply_keys<true>();
+      turns.pass();
+      start_softmax();
+      finish_products<0>(scores);
+      weigh(step);
+      return end_step(step);
+    }
+
+    DEVICE bool middle_step() {
+      const Step step = multiply_keys<false>();
+      multiply_values();
+      turns.pass();
+      release_stored_tile();
+      finish_products<1>(scores);
+      const bool shrunk = weigh(step);
+      finish_values();
+      if (shrunk) output.scale_rows(softmax.shrink);
+      return end_step(step);
+    }
+
+    // The first keys of one query tile, and the last values of the one before.
+    DEVICE bool bridge_step() {
+      const Step step = multiply_keys<true>();
+      multiply_values();
+      turns.pass();
+      const Result result = softmax.finish(arguments.problem);
+      start_softmax();
+      finish_products<1>(scores);
+      weigh(step);
+      finish_values();
+      store_tile(result);
+      return end_step(step);
+    }
+
+    DEVICE void drain() {
+      multiply_values();
+      const Result result = softmax.finish(arguments.problem);
+      finish_values();
+      store_tile(result);
+      release_stored_tile();
+    }
+
+    template <bool FIRST>
+    DEVICE Step multiply_keys() {
+      shared.key_ring.wait(key_slot);
+      const Step step = shared.steps[key_slot.stage()].load();
+      if constexpr (FIRST && Config::has_bias) shared.bias[warp].fetch(patch_of(work, step.column));
+      turns.take();
+      begin_products();
+      multiply<Element, kHead>(scores, shared.rows[query_slot.stage()].queries.rows(warp / 4 * 64),
+                               shared.keys[key_slot.stage()].rows(), false);
+      commit_products();
+      return {step.column, uniform(step.flags)};
+    }
+
+    DEVICE void multiply_values() {
+      const auto slot = key_slot.previous();
+      shared.value_ring.wait(slot);
+      begin_products(weights, output);
+      multiply<Element>(output, weights, shared.values[slot.stage()].columns(), true);
+      commit_products();
+    }
+
+    DEVICE void finish_values() {
+      scores.pin();
+      shared.value_ring.hold_back_products(key_slot.previous());
+      finish_products<0>(output);
+      shared.value_ring.release(key_slot.previous());
+    }
+
+    DEVICE bool weigh(Step step) {
+      const int next_column = Config::has_bias ? shared.next_columns[key_slot.stage()].load() : 0;
+      shared.key_ring.release(key_slot);
+      const auto patch = patch_of(work, step.column);
+      const float factor = to_logits<0>(scores, arguments.problem, work.scale, shared.bias[warp]);
+      if constexpr (Config::has_bias) {
+        if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
+      }
+      apply_masks(scores, patch, step.flags, [&] { return shared.band[query_slot.stage()].load(); });
+      const bool shrunk = softmax.update(scores, factor);
+      drop_weights(scores, patch);
+      return shrunk;
+    }
+
+    DEVICE bool end_step(Step step) {
+      weights = scores.template packed<Element>();
+      key_slot.advance();
+      return step.flags & Step::kLast;
+    }
+
+    DEVICE void store_tile(const Result& result) {
+      const int stage = query_slot.previous().stage();
+      const Work done = shared.work[stage].load();
+      output.scale_rows(result.normaliser);
+      if constexpr (!Config::decoding) send_output(done, shared.rows[stage].output);
+
+      const auto& problem = arguments.problem;
+      const int height = Config::decoding ? arguments.decoding.tile_queries : Storage::kQueries;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Row row = patch_of(done).own_row(half);
+        if (row.position >= smaller(done.row + height, problem.queries)) continue;
+        const i64 index = (i64(done.batch) * problem.heads + row.head) * problem.queries + row.position;
+        if (Config::decoding && arguments.decoding.partial_outputs) {
+          store_part(index * arguments.decoding.parts.value + shared.parts[stage].load(), half, result);
+          continue;
+        }
+        if constexpr (Config::decoding) store_row(done.batch, row, half);
+        if (output.first_column() == 0) arguments.log_sum_exps.store(index, result.log_sum_exp[half]);
+      }
+      storing = true;
+      output.clear();
+    }
+
+    DEVICE void send_output(const Work& done, Tile<Storage::kQueries, kValue>& tile) {
+      UNROLL for (int column = 0; column < kValue; column += 16) {
+        tile.write(output.template packed<Element, 16>(column), 16 * warp, column);
+      }
+      store_from_warp([&] {
+        UNROLL for (int i = 0; i < tile.kPanels; ++i) {
+          tma_store(arguments.output, tile.panel(i, 16 * warp), i * kPanel, done.head,
+                    done.row + 16 * warp, done.batch);
+        }
+      });
+    }
+
+    // Decoding has few rows, which are not neighbours in memory. They leave from registers.
+
+    DEVICE void store_row(int batch, Row row, int half) {
+      const auto& decoding = arguments.decoding;
+      output.store_row(half, decoding.output, decoding.row_start(batch, row.head, row.position),
+                       decoding.value_size);
+    }
+
+    DEVICE void store_part(i64 index, int half, const Result& result) {
+      const auto& decoding = arguments.decoding;
+      output.store_row(half, decoding.partial_outputs, index * decoding.value_size, decoding.value_size);
+      if (output.first_column() == 0) decoding.partial_log_sum_exps.store(index, result.log_sum_exp[half]);
+    }
+
+    DEVICE void release_stored_tile() {
+      if (!storing) return;
+      wait_warp_stores<0>();
+      shared.query_ring.release(query_slot.previous());
+      storing = false;
+    }
+  };
+
+  static DEVICE void run(const Arguments& arguments) {
+    Storage& shared = shared_storage<Storage>();
+    if (thread_index() == 0) {
+      prefetch_tensor_map(arguments.query);
+      prefetch_tensor_map(arguments.key);
+      prefetch_tensor_map(arguments.value);
+      shared.query_ring.initialise(1, Block::kComputeWarps);
+      shared.key_ring.initialise(1, Block::kComputeWarps);
+      shared.value_ring.initialise(1, Block::kComputeWarps);
+    }
+    sync_block();
+    Block::run(
+        [&] {
+          if (elect()) ForwardLoader<Config>{arguments, shared}.run();
+        },
+        [&](int warp) { Computer{arguments, shared, warp}.run(); });
+  }
+};

@@ -1,0 +1,136 @@
+// The forward's shapes, its shared memory, and the thread that fills it.
+#pragma once
+
+#include "attention/flash/schedule.cuh"
+#include "attention/softmax.cuh"
+#include "attention/walk.cuh"
+#include "common/ring.cuh"
+
+// In decoding, a tile's rows are several heads of a few queries, and its keys may be split in parts.
+template <class Element>
+struct Decoding {
+  Global<Element> output;
+  i64 batch_stride, head_stride, query_stride;
+  Global<float> partial_outputs;           // (batch, head, query, part, size). Absent with one part.
+  Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, part)
+  Divisor parts;
+  int tile_queries;
+  int value_size;
+
+  DEVICE i64 row_start(int batch, int head, int query) const {
+    return batch * batch_stride + head * head_stride + query * query_stride;
+  }
+};
+
+template <class Config>
+struct ForwardArguments {
+  TensorMap query, key, value, output;  // Axes: size, head, position, batch.
+  Problem<Config> problem;
+  Schedule schedule;
+  LogSumExps log_sum_exps;
+  Decoding<typename Config::Element> decoding;
+};
+
+template <class Config>
+struct ForwardStorage {
+  static constexpr int kQueries = 64 * Config::warpgroups, kKeys = Config::keys;
+  static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
+  using QueryTile = Tile<kQueries, Config::head_size>;
+  using KeyTile = Tile<kKeys, Config::head_size>;
+  using ValueTile = Tile<kKeys, Config::value_size>;
+
+  union {
+    QueryTile queries;
+    Tile<kQueries, Config::value_size> output;  // Leaves from where its queries were.
+  } rows[kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  BiasBufferIf<Config, kKeys, false> bias[4 * Config::warpgroups];
+  Shared<Work> work[kQueryStages];
+  Shared<Band> band[kQueryStages];
+  Shared<int> parts[kQueryStages];
+  Shared<Step> steps[kStages];
+  Shared<int> next_columns[kStages];
+  Ring<kQueryStages> query_ring;
+  Ring<kStages> key_ring, value_ring;
+};
+
+// One thread. Keys run a step ahead of values, which is the order of their use.
+template <class Config>
+struct ForwardLoader {
+  using Storage = ForwardStorage<Config>;
+
+  const ForwardArguments<Config>& arguments;
+  Storage& shared;
+  Slot<Config::query_stages> query_slot;
+  Slot<Config::stages> key_slot;
+  struct {
+    int batch, head, length, key = Work::kNone;
+  } owed;
+
+  DEVICE void run() {
+    const Schedule& schedule = arguments.schedule;
+    for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
+      load_tile(schedule.locate(tile));
+      if (Config::query_stages == 1) load_owed_values();
+    }
+    load_owed_values();
+    shared.query_ring.acquire(query_slot);
+    shared.work[query_slot.stage()].store({0, 0, Work::kNone, 0});
+    shared.query_ring.expect(query_slot, 0);
+  }
+
+  DEVICE void load_tile(TileIndex index) {
+    const auto& problem = arguments.problem;
+    int height = Storage::kQueries, packed = 1, part = 0, parts = 1;
+    if constexpr (Config::decoding) {
+      height = arguments.decoding.tile_queries;
+      packed = problem.packed_heads.value;
+      parts = arguments.decoding.parts.value;
+      part = arguments.decoding.parts.take_remainder(index.rank);
+    }
+    const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
+    const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
+    Walk<Config, Config::keys> walk(problem, problem.band.at(batch, head), batch, index.head, query,
+                                    height, 1, part, parts);
+
+    const int stage = query_slot.stage();
+    shared.query_ring.acquire(query_slot);
+    shared.work[stage].store({batch, head, query, problem.scale.at(batch, head)});
+    shared.band[stage].store(walk.band);
+    if constexpr (Config::decoding) shared.parts[stage].store(part);
+    const int bytes = Storage::QueryTile::kPanels * height * packed * kPanelRowBytes;
+    const u32 barrier = shared.query_ring.expect(query_slot, bytes);
+    shared.rows[stage].queries.load(arguments.query, barrier, 0, head, query, batch);
+    query_slot.advance();
+
+    Step step;
+    NO_UNROLL do {
+      step = walk.next();
+      load_keys(batch, key_head, step, walk.column());
+      load_owed_values();
+      owed = {batch, key_head, walk.band.columns, step.column};
+      key_slot.advance();
+    } while (!(step.flags & Step::kLast));
+  }
+
+  DEVICE void load_keys(int batch, int head, Step step, int next_column) {
+    const int stage = key_slot.stage();
+    shared.key_ring.acquire(key_slot);
+    shared.steps[stage].store(step);
+    if constexpr (Config::has_bias) shared.next_columns[stage].store(next_column);
+    const u32 barrier = shared.key_ring.expect(key_slot, Storage::KeyTile::kBytes);
+    shared.keys[stage].load(arguments.key, barrier, 0, head, step.column, batch);
+  }
+
+  // The masks remove whatever a key past the length holds, but not a NaN in its value.
+  DEVICE void load_owed_values() {
+    if (owed.key == Work::kNone) return;
+    const auto slot = key_slot.previous();
+    shared.value_ring.acquire(slot);
+    const u32 barrier = shared.value_ring.expect(slot, Storage::ValueTile::kBytes);
+    load_positions<Config::ragged>(shared.values[slot.stage()], arguments.value, barrier, owed.batch,
+                                   owed.head, owed.key, owed.length);
+    owed.key = Work::kNone;
+  }
+};

@@ -1,0 +1,66 @@
+// The order in which persistent blocks take tiles, and what their loaders tell the other warps.
+#pragma once
+
+#include "attention/problem.cuh"
+#include "common/tile.cuh"
+
+struct TileIndex {
+  int batch, head;
+  int rank;  // Among the tiles of its head.
+};
+
+// Heads go in sections whose operands fit the L2 cache together. In a section, every head's tile of
+// rank 0 comes first. Kernels give the lowest ranks to their longest tiles.
+struct Schedule {
+  Global<int> taken;  // Counts tiles handed out. Absent when all tiles cost the same.
+  int tiles;          // In all.
+  int batch_inner;    // Whether a head's whole batch comes before the next head, to share its bias.
+  Divisor inner;      // The number of heads, or then the size of the batch.
+  Divisor section_tiles;
+  Divisor section_heads;
+  Divisor last_section_heads;
+
+  // Tiles that wait for earlier ones must ALL_BE_TAKEN from the counter: a tile reserved for a block
+  // that is not yet resident would never finish.
+  template <bool ALL_BE_TAKEN = false>
+  DEVICE int first() const {
+    return ALL_BE_TAKEN ? taken.fetch_add(0, 1) : block_index();
+  }
+
+  template <bool ALL_BE_TAKEN = false>
+  DEVICE int after(int tile) const {
+    return (ALL_BE_TAKEN ? 0 : block_count()) + (taken ? taken.fetch_add(0, 1) : tile);
+  }
+
+  DEVICE TileIndex locate(int tile) const {
+    int section = tile;
+    int rank = section_tiles.take_remainder(section);
+    const bool last = tiles - (tile - rank) <= section_tiles.value;
+    int outer = section * section_heads.value +
+                (last ? last_section_heads : section_heads).take_remainder(rank);
+    const int within = inner.take_remainder(outer);
+    return batch_inner ? TileIndex{within, outer, rank} : TileIndex{outer, within, rank};
+  }
+};
+
+// The rows that a block stays with.
+struct alignas(16) Work {
+  static constexpr int kNone = -1;
+  int batch, head;
+  int row;  // kNone when nothing is left.
+  float scale;
+};
+
+// Loads the positions from `position` on. If RAGGED, those from `length` on become zeros, whatever
+// memory holds. TMA zeroes only what lies past the end of an axis, so a ragged map has an extra
+// axis, one tile long and with a position's stride, and the box is slid over its end.
+template <bool RAGGED, int ROWS, int COLUMNS>
+DEVICE void load_positions(Tile<ROWS, COLUMNS>& tile, const TensorMap& map, u32 barrier, int batch,
+                           int head, int position, int length) {
+  if constexpr (RAGGED) {
+    const int present = larger(smaller(length - position, ROWS), 0);
+    tile.load(map, barrier, 0, ROWS - present, position + present, head, batch);
+  } else {
+    tile.load(map, barrier, 0, head, position, batch);
+  }
+}

@@ -1,0 +1,72 @@
+// The tiles of columns that a tile of rows must visit. Wholly hidden ones are skipped.
+#pragma once
+
+#include "attention/problem.cuh"
+
+struct alignas(8) Step {
+  static constexpr int kCrossesBand = 1, kCrossesArrays = 2, kFirst = 4, kLast = 8;
+  int column;
+  int flags;
+};
+
+// Goes from the last column to the first, so that blocks close in time find each other's tiles in
+// the L2 cache. There is always one step, if only to give zeros.
+template <class Config, int WIDTH>
+struct Walk {
+  static constexpr bool kHasArrays = Config::has_mask || Config::has_segments;
+
+  const Matrices<TileStates>& states;
+  Band band;
+  int row, height;
+  int members;  // Each tile is visited for this many heads.
+  i64 row_of_states;
+  int begin;
+  int tile, member;  // Of the next step.
+  int first_flag = Step::kFirst;
+
+  // With `parts`, walks only one of that many shares of the band.
+  DEVICE Walk(const Problem<Config>& problem, Band band, int batch, int head, int row, int height,
+              int members = 1, int part = 0, int parts = 1)
+      : states(problem.tile_states), band(band), row(row), height(height), members(members) {
+    if constexpr (kHasArrays) row_of_states = states.row_start(batch, head, row / height);
+    const Range seen = band.visible_columns(row, height);
+    const int first = seen.begin / WIDTH;
+    const int count = seen.begin < seen.end ? ceil_div(seen.end, WIDTH) - first : 0;
+    begin = first + count * part / parts;
+    tile = visible_below(first + count * (part + 1) / parts);
+    member = members - 1;
+    if (tile < begin) begin = tile = member = this->band.rows = 0;
+  }
+
+  DEVICE int column() const { return tile * WIDTH; }
+
+  DEVICE Step next() {
+    Step step = {column(), first_flag};
+    first_flag = 0;
+    if (band.crosses(row, height, step.column, WIDTH)) step.flags |= Step::kCrossesBand;
+    if constexpr (kHasArrays) {
+      const u32 any_hidden = states.load(row_of_states, tile / 32).any_hidden;
+      if (any_hidden >> tile % 32 & 1) step.flags |= Step::kCrossesArrays;
+    }
+    if (--member < 0) {
+      member = members - 1;
+      tile = visible_below(tile);
+    }
+    if (tile < begin) step.flags |= Step::kLast;
+    return step;
+  }
+
+ private:
+  // Less than `begin` if there is none.
+  DEVICE int visible_below(int end) const {
+    if constexpr (kHasArrays) {
+      NO_UNROLL while (end > begin) {
+        const int word = u32(end - 1) / 32;
+        const u32 bits = states.load(row_of_states, word).any_visible & (~0u >> (-end & 31));
+        if (bits) return 32 * word + highest_bit(bits);
+        end = 32 * word;
+      }
+    }
+    return end - 1;
+  }
+};

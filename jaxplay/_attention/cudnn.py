@@ -1,0 +1,105 @@
+"""The `cudnn` back end, through `jax.nn.dot_product_attention`. It sits outside the primitives."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention.reference import zero_past
+from jaxplay._attention.spec import Operands, Policy, Spec
+from jaxplay._runtime import device
+from jaxplay._runtime.select import why_not_concrete
+
+_LACKS = {
+    "bias": "a bias, because cuDNN gives no zeros where -inf hides every key",
+    "mask": "a mask array, because cuDNN gives no zeros where it hides every key",
+    "scale": "a traced scale",
+    "sinks": "sinks",
+    "query_segments": "segment_ids",
+    "seeds": "dropout",
+}
+_MAX_GRID = 65535
+
+
+def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+    gpu = device.present_device()
+    reasons = []
+    if gpu is None or policy.device != gpu:
+        reasons.append("JAX can trace it only for a CUDA device that is present.")
+    elif gpu.compute_capability < (8, 0):
+        reasons.append("it needs compute capability 8.0 or later.")
+    if x.query.dtype not in (jnp.float16, jnp.bfloat16):
+        reasons.append(f"query is {x.query.dtype}; cudnn needs float16 or bfloat16.")
+
+    lacks = [text for name, text in _LACKS.items() if getattr(x, name) is not None]
+    lacks += ["a soft cap"] * (spec.soft_cap is not None)
+    lacks += ["return_residual"] * policy.returns_residual
+    lacks += ["deterministic()"] * policy.deterministic
+    lacks += ["a scale of zero or less"] * (spec.scale <= 0)
+    lacks += ["a query_offset or a traced window"] * spec.moving_band
+    lowest, highest = spec.bounds
+    if highest not in (None, 0) or (lowest is not None and highest is None):
+        lacks.append("a window that reaches later keys")
+    reasons += [f"it does not take {text}." for text in lacks]
+    return reasons + (why_not_concrete(*x[:3]) or _why_not_these_shapes(spec, x, gpu))
+
+
+def _why_not_these_shapes(spec: Spec, x: Operands, gpu: device.Device | None) -> list[str]:
+    *batch, queries, heads, size = x.query.shape
+    keys = x.key.shape[-3]
+    limit = 256 if gpu is not None and gpu.compute_capability == (9, 0) else 128
+    reasons = []
+    if size % 8 or size > limit:
+        reasons.append(f"the head size is {size}; cudnn needs a multiple of 8 up to {limit}.")
+    if x.value.shape[-1] != size:
+        reasons.append("the value's head size differs from the query's.")
+    if queries % 2 or keys % 2:
+        reasons.append("a length is odd, for which JAX refuses the gradient.")
+    if spec.bounds[0] is not None and (spec.has_lengths or queries > keys):
+        reasons.append("the window can leave a query no key, where cuDNN gives no zeros.")
+    if x.query.size == 0 or x.key.size == 0:
+        reasons.append("an array is empty.")
+    if max(math.prod(batch), heads) > _MAX_GRID or max(x.query.size, x.key.size) >= 2**31:
+        reasons.append("batch or heads exceed 65,535, or an array has 2^31 elements.")
+    return reasons
+
+
+def attend(x: Operands, spec: Spec, elsewhere: Callable[[Operands], jax.Array]) -> jax.Array:
+    """`elsewhere` runs for arrays that are not on the GPU."""
+    return lax.platform_dependent(x, cuda=lambda x: _attend(x, spec), default=elsewhere)
+
+
+def _attend(x: Operands, spec: Spec) -> jax.Array:
+    batch = x.query.shape[:-3]
+    query, key, value = (array.reshape(-1, *array.shape[-3:]) for array in x[:3])
+    lowest, highest = spec.bounds
+    windowed = lowest is not None and -lowest < query.shape[1]
+
+    def run(*arrays: jax.Array, **lengths: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            *arrays,
+            scale=spec.scale,
+            # A window needs this too. Without it JAX lets the window reach later keys.
+            is_causal=highest == 0,
+            local_window_size=(-lowest, 0) if lowest is not None and windowed else None,
+            implementation="cudnn",
+            **lengths,
+        )
+
+    if not spec.has_lengths:
+        return run(query, key, value).reshape(x.query.shape)
+
+    # cuDNN reads padding and leaves padded results unwritten, so both are cleared around it.
+    queries, keys = (jnp.broadcast_to(x.band[..., i], batch).reshape(-1) for i in (0, 1))
+    queries = jnp.where(keys == 0, 0, queries)
+    output = run(
+        zero_past(query, queries),
+        zero_past(key, keys),
+        zero_past(value, keys),
+        query_seq_lengths=jnp.maximum(queries, np.int32(1)),
+        key_value_seq_lengths=jnp.maximum(keys, np.int32(1)),
+    )
+    return zero_past(output, queries).reshape(x.query.shape)

@@ -1,0 +1,116 @@
+"""Picks the tiles of the `flash` kernels: the first on a list that fits in shared memory."""
+
+import dataclasses
+
+from jaxplay._attention.call import Call
+from jaxplay._runtime.integers import ceil_div, round_up
+
+PANEL = 64
+_MESSAGE_BYTES = 512  # Barriers, and what the loader tells the other warps.
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardTiles:
+    warpgroups: int  # 64 queries each.
+    keys: int
+    stages: int
+    query_stages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardTiles:
+    queries: int
+    keys: int  # With 64, the two warpgroups share the keys and split the features.
+    stages: int
+    loader_registers: int = 24
+
+
+def _row_bytes(size: int, multiple: int = PANEL) -> int:
+    return 2 * round_up(size, multiple)
+
+
+def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
+    head, value = _row_bytes(call.head_size), _row_bytes(call.value_size)
+    return (
+        tiles.query_stages * 64 * tiles.warpgroups * max(head, value)
+        + tiles.stages * tiles.keys * (head + value)
+        + 4 * tiles.warpgroups * call.bias_buffer_bytes(tiles.keys, transposed=False)
+    )
+
+
+def _backward_bytes(call: Call, tiles: BackwardTiles) -> int:
+    wide = tiles.keys == 64
+    row = sum(_row_bytes(n, 128 if wide else PANEL) for n in (call.head_size, call.value_size))
+    own_queries = tiles.queries // 2 if wide else tiles.queries
+    piece_queries = tiles.queries // 2 if call.head_size <= PANEL else tiles.queries
+    return (
+        tiles.keys * row
+        + tiles.stages * tiles.queries * (row + 4 * (2 + (call.bias is not None)))
+        + 2 * tiles.queries * 2 * tiles.keys
+        + 8 * (2048 if wide else 64 * piece_queries)
+        + 8 * call.bias_buffer_bytes(own_queries, transposed=True)
+    )
+
+
+def _changes_scores(call: Call) -> bool:
+    """These options need registers of their own."""
+    return call.bias is not None or call.x.seeds is not None or call.spec.soft_cap is not None
+
+
+def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int, int]]:
+    size = max(call.head_size, call.value_size)
+    plain = not (_changes_scores(call) or call.has_arrays)
+    if decoding:
+        first = [(1, 128, 3, 2), (1, 128, 2, 2)] if size <= 128 else []
+        return [*first, (1, 64, 4, 2), (1, 64, 3, 1), (1, 64, 2, 1)]
+    if size <= 64:
+        return [(3, 128, 3, 2)] if plain else [(2, 128, 3, 2), (2, 128, 2, 2)]
+    if size <= 128:
+        first = [(2, 160, 2, 2)] if plain and not call.masked else []
+        return [*first, (2, 128, 2, 2), (2, 96, 2, 2), (2, 64, 2, 2)]
+    if size <= 192:
+        return [(2, 112 if plain else 96, 2, 1), (2, 64, 2, 1)]
+    return [(2, 64, 2, 1), (2, 32, 2, 1)]
+
+
+def forward_tiles(call: Call, decoding: bool) -> ForwardTiles:
+    room = call.device.shared_bytes - _MESSAGE_BYTES
+    candidates = (ForwardTiles(*each) for each in _forward_candidates(call, decoding))
+    return next(tiles for tiles in candidates if _forward_bytes(call, tiles) <= room)
+
+
+def _backward_candidates(call: Call) -> list[tuple[int, ...]]:
+    size = max(call.head_size, call.value_size)
+    wide = [(64, 64, 2), (64, 64, 1)]
+    if size <= 64:
+        return [(64, 128, 3)] if _changes_scores(call) or call.has_arrays else [(128, 128, 2)]
+    return [(64, 128, 3), (64, 128, 2), *wide] if size <= 128 else wide
+
+
+def backward_tiles(call: Call) -> BackwardTiles:
+    room = call.device.shared_bytes - _MESSAGE_BYTES
+    candidates = (BackwardTiles(*each) for each in _backward_candidates(call))
+    return next(tiles for tiles in candidates if _backward_bytes(call, tiles) <= room)
+
+
+def packed_heads(call: Call) -> int:
+    """How many heads of a group share a tile in decoding."""
+    return max(n for n in range(1, min(call.group, 64) + 1) if call.group % n == 0)
+
+
+def is_decoding(call: Call) -> bool:
+    """Whether queries are too few to fill a tile, or their tiles too few to fill the GPU."""
+    tiles = call.batch * call.heads * ceil_div(call.queries, 128)
+    starved = 2 * tiles <= call.device.multiprocessors and call.keys >= 8 * max(call.queries, 256)
+    return call.queries <= 64 or starved
+
+
+def key_parts(call: Call, tiles: int, steps: int) -> int:
+    """Into how many parts decoding splits the keys of each of its `tiles`."""
+    blocks = call.device.multiprocessors
+
+    def cost(parts: int) -> float:
+        merging = 2 * (parts > 1) + parts / 32
+        return ceil_div(tiles * parts, blocks) * (ceil_div(steps, parts) + 0.5) + merging
+
+    return min(range(1, min(steps, blocks) + 1), key=cost)
