@@ -82,7 +82,8 @@ class CudaDevice : public Device {
                    stream_);
   }
 
-  void Encode(const TensorMap& map, std::byte* buffer, int64_t offset, std::byte* encoded) override {
+  void Encode(const TensorMap& map, std::byte* buffer, int64_t offset,
+              std::byte* encoded) override {
     void* base = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(buffer) + offset);
     auto* result = reinterpret_cast<CUtensorMap*>(encoded);
     const auto type = ElementType(map.element_bytes);

@@ -17,7 +17,8 @@ class Device {
   virtual int64_t Architecture() = 0;
   virtual void Clear(Buffer buffer) = 0;
   // The map starts `offset` bytes into `buffer`. Writes kTensorMapBytes to `encoded`.
-  virtual void Encode(const TensorMap& map, std::byte* buffer, int64_t offset, std::byte* encoded) = 0;
+  virtual void Encode(const TensorMap& map, std::byte* buffer, int64_t offset,
+                      std::byte* encoded) = 0;
   virtual void Start(const Launch& launch, std::byte* arguments) = 0;
 };
 

@@ -92,8 +92,8 @@ class Parser {
       launch.pointers.push_back({PatchOffset(launch, sizeof(void*)), ReadAddress()});
     }
     for (int64_t count = Word(); count > 0; --count) {
-      launch.tensor_maps.push_back(
-          {PatchOffset(launch, kTensorMapBytes), ReadAddress(/*may_precede=*/true), ReadTensorMap()});
+      launch.tensor_maps.push_back({PatchOffset(launch, kTensorMapBytes),
+                                    ReadAddress(/*may_precede=*/true), ReadTensorMap()});
     }
     return launch;
   }

@@ -17,6 +17,21 @@ def normal(shapes, dtype, seed=0):
     return [generator.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
+def random_on_device(shapes, dtype):
+    """For arrays too large to make on the host."""
+    return [jax.random.normal(jax.random.key(i), shape, dtype) for i, shape in enumerate(shapes)]
+
+
+def training(function):
+    """The output, and the gradients of half its square."""
+
+    def step(*inputs):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, pull_back(output)
+
+    return step
+
+
 def with_gradients(function, inputs, cotangent):
     """The output, then the gradient of each input, in one jitted call."""
 

@@ -1,6 +1,8 @@
 """What a GPU would be given, checked without one."""
 
+import contextlib
 import dataclasses
+import math
 import re
 from unittest import mock
 
@@ -13,7 +15,7 @@ import jaxplay
 from jaxplay._conv import tiles
 from jaxplay._runtime import compile, device
 from jaxplay.backends import cuda
-from tests.helpers import kernel_calls, lower_for_cuda
+from tests.helpers import kernel_calls, lower_for_cuda, training
 
 pytestmark = pytest.mark.nvrtc
 
@@ -23,14 +25,6 @@ CONV_CALLS = ["jaxplay_conv_filter_grad", "jaxplay_conv_fwd", "jaxplay_conv_inpu
 
 def half(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-
-
-def training(function):
-    def step(*inputs):
-        output, pull_back = jax.vjp(function, *inputs)
-        return output, pull_back(output)
-
-    return step
 
 
 def conv(x, w, **options):
@@ -43,13 +37,19 @@ def _hopper():
         yield
 
 
-def kernels_of(function, *arguments):
-    """The kernel variants that lowering asks for. None of them is compiled."""
+@contextlib.contextmanager
+def recording():
+    """Collects the kernel variants that lowering asks for. None of them is compiled."""
     found = set()
-    recording = dataclasses.replace(
+    recorder = dataclasses.replace(
         device.current_device(), compiler=lambda kernel, _: found.add(kernel) or b""
     )
-    with device.assumed(recording):
+    with device.assumed(recorder):
+        yield found
+
+
+def kernels_of(function, *arguments):
+    with recording() as found:
         lower_for_cuda(function, *arguments)
     return found
 
@@ -71,6 +71,59 @@ def test_attention_kernels_have_no_spills_or_serialised_products(size, causal):
     assert_compile_cleanly(kernels_of(step, *[half(2, 512, 4, size)] * 3))
 
 
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)], ids=str)
+def test_efficient_attention_compiles_for_other_chips(capability):
+    """Each kernel's source asserts that it fits the shared memory that its launch asks for."""
+
+    def everything(q, bias):
+        options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "logits_soft_cap": 5.0}
+        return jaxplay.dot_product_attention(q, q, q, bias, bias > 0, **options)
+
+    widest = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 99, 2, 512), (99, 99)]]
+    with cuda.assume_device(capability):
+        kernels = kernels_of(training(jaxplay.dot_product_attention), *[half(2, 99, 4, 64)] * 3)
+        kernels |= kernels_of(training(everything), *widest)
+        room = device.current_device().shared_bytes
+    assert len(kernels) == 6
+    for kernel in kernels:
+        assert "efficient" in kernel.symbol
+        assert kernel.shared_bytes <= room
+        assert compile.compile_kernel(kernel, capability)[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_no_option_needs_quadratic_memory(dtype, repeatable):
+    length = 3001
+
+    def attend(q, bias, scale, sinks):
+        ids = jnp.arange(length) // 500
+        return jaxplay.dot_product_attention(
+            *(q, q[:, :, :2], q[:, :, :2, :32], bias, (ids > 0)[:, None]),
+            scale=scale,
+            is_causal=True,
+            query_offset=ids[:2],
+            local_window_size=(ids[-1], None),
+            query_seq_lengths=ids[-2:],
+            key_value_seq_lengths=ids[-2:],
+            segment_ids=ids,
+            logits_soft_cap=30.0,
+            sinks=sinks,
+            dropout_rate=0.1,
+            dropout_key=jax.random.key(0),
+            return_residual=True,
+        )
+
+    shapes = [(2, length, 4, 64), (2, 1, 1, length), (), (4,)]
+    with jaxplay.deterministic(repeatable), recording():
+        lowered = lower_for_cuda(
+            training(attend), *(jax.ShapeDtypeStruct(s, dtype) for s in shapes)
+        )
+    assert len(kernel_calls(lowered)) == 2
+    sizes = re.findall(r"tensor<((?:\d+x)+)", lowered.as_text())
+    assert max(math.prod(map(int, each.split("x")[:-1])) for each in sizes) < length**2 / 4
+
+
 def test_conv_kernels_have_no_spills_or_serialised_products():
     kernels = set()
     for index, shape in enumerate(tiles.FILTER_SHAPES):
@@ -84,8 +137,27 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
 
 def test_batch_heads_and_length_do_not_make_a_new_kernel():
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
-    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 5, 1), (7, 9001, 12)])
+    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 65, 1), (7, 9001, 12)])
     assert first == second
+
+
+def test_a_growing_cache_needs_no_kernel_but_those_of_decoding():
+    def decode(k):
+        return jaxplay.dot_product_attention(k[:, :1], k, k)
+
+    kernels = set().union(*(kernels_of(decode, half(1, 3**n, 4, 64)) for n in range(12)))
+    assert sorted(kernel.template for kernel in kernels) == ["FlashForward", "FlashMerge"]
+
+
+def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():
+    def layers(q, windows):
+        def layer(x, window):
+            return jaxplay.dot_product_attention(x, x, x, local_window_size=(window, 0)), None
+
+        return jax.lax.scan(layer, q, windows)[0]
+
+    lowered = lower_for_cuda(layers, half(1, 300, 2, 64), np.array([16, 300, 16], np.int32))
+    assert kernel_calls(lowered) == ["jaxplay_attention_fwd"]
 
 
 def test_attention_gradient_is_one_call_each_way_and_nothing_else():
@@ -139,7 +211,7 @@ def test_a_changed_setting_is_not_served_from_the_cache():
         assert not calls()
     cuda.enable_flash_sdp(False)
     try:
-        assert not calls()
+        assert calls() == ["jaxplay_efficient_attention_fwd"]
     finally:
         cuda.enable_flash_sdp(True)
     assert calls()

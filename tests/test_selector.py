@@ -135,6 +135,20 @@ def test_priority(hopper, set_priority):
     assert kernel_calls(lowered) == ([] if set_priority else ["jaxplay_attention_fwd"])
 
 
+@pytest.mark.nvrtc
+def test_falling_to_math_on_a_gpu_warns_once_with_the_reasons(hopper):
+    with pytest.warns(UserWarning, match="(?s)quadratic.*not flash.*not efficient.*512") as warned:
+        for length in (8, 9):
+            q = shaped(1, length, 1, 520)
+            assert not kernel_calls(lower_for_cuda(jaxplay.dot_product_attention, q, q, q))
+    assert len(warned) == 1
+
+
+def test_a_name_of_pytorchs_with_no_meaning_says_what_to_use():
+    with pytest.raises(AttributeError, match="use sdpa_kernel"):
+        _ = cuda.sdp_kernel
+
+
 def test_reduced_precision_changes_the_arithmetic_of_math():
     inputs = [4 * x for x in normal([(1, 64, 2, 32)] * 3, jnp.bfloat16)]
 
@@ -165,11 +179,12 @@ def test_reduced_precision_changes_the_arithmetic_of_math():
 )
 def test_a_gpu_without_the_toolchain_warns_once_and_runs_on_xla(patch, advice):
     gpu = device.Device((9, 0), 7, 227 * 1024)
+    odd = shaped(2, 4, 127, 64)  # cudnn, which needs no toolchain, declines this.
     jax.clear_caches()
     with patch, mock.patch.object(device, "present_device", lambda: gpu):
         assert not cuda.is_available()
         with pytest.warns(UserWarning, match=advice) as warned:
-            attention = lower_for_cuda(jaxplay.scaled_dot_product_attention, Q, Q, Q)
+            attention = lower_for_cuda(jaxplay.scaled_dot_product_attention, *[odd] * 3)
             conv = lower_for_cuda(jaxplay.conv, X, W)
     assert len(warned) == 1
     assert kernel_calls(attention) == kernel_calls(conv) == []

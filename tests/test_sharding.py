@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxplay
-from tests.helpers import assert_close, normal, on_cpu
+from tests.helpers import assert_close, normal, on_cpu, training
 
 KERNELS = pytest.mark.parametrize(
     "kernels", [False, pytest.param(True, marks=pytest.mark.emulator)], ids=["xla", "kernels"]
@@ -45,11 +45,7 @@ def conv(kernels):
 
 
 def training_step(function):
-    def step(*inputs):
-        output, pull_back = jax.vjp(function, *inputs)
-        return output, pull_back(output)
-
-    return jax.jit(step)
+    return jax.jit(training(function))
 
 
 def collectives(function, shapes, specs, mesh, reference=None):

@@ -46,12 +46,14 @@ class Operation:
             assert_close(got, jax.jit(transform(self.plain))(*wide), self.tolerance)
 
 
-@pytest.fixture(params=["math", on_kernel("flash"), "xla", on_kernel("implicit_gemm")])
+@pytest.fixture(
+    params=["math", on_kernel("flash"), on_kernel("efficient"), "xla", on_kernel("implicit_gemm")]
+)
 def operation(request):
     backend = request.param
     types = (np.float32, 1e-4) if backend in ("math", "xla") else (jnp.bfloat16, 2e-2)
     common = {"implementation": backend, "precision": "highest"}
-    if backend in ("math", "flash"):
+    if backend in ("math", "flash", "efficient"):
         ours = functools.partial(jaxplay.dot_product_attention, is_causal=True, **common)
         return Operation(ours, plain_attention, [(2, 9, 4, 32), *[(2, 9, 2, 32)] * 2], *types)
     ours = functools.partial(jaxplay.conv, stride=2, padding=[(1, 2)], groups=2, **common)

@@ -98,7 +98,7 @@ def dot_product_attention(
         dropout_key=dropout_key,
     )
     policy = current_policy(implementation, precision, return_residual)
-    return _attention(to_device(checked), spec, policy)
+    return attend(to_device(checked), spec, policy)
 
 
 def scaled_dot_product_attention(
@@ -136,11 +136,11 @@ def scaled_dot_product_attention(
     spec, checked = check_heads_first(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, dropout_key
     )
-    return _attention(to_device(checked), spec, current_policy())
+    return attend(to_device(checked), spec, current_policy())
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _attention(checked: Checked, spec: Spec, policy: Policy) -> Any:
+def attend(checked: Checked, spec: Spec, policy: Policy) -> Any:
     x = to_operands(spec, checked)
     choice = select.choose(policy, spec, x)
     backend = choice.require("attention")

@@ -1,4 +1,4 @@
-"""What the launch plans of `flash` and `efficient` share: the `Problem` and the kernels' options."""
+"""What the plans of `flash` and `efficient` share: the `Problem` and the kernels' options."""
 
 import math
 from typing import Any
@@ -192,7 +192,7 @@ class Call:
 
 
 def _with_whole_chunks(bias: jax.Array) -> jax.Array:
-    """Rows are copied 16 bytes at a time. A lone column fills one chunk, which all keys then read."""
+    """Rows are copied 16 bytes at a time. A lone column fills one chunk, which all keys read."""
     if bias.dtype not in (jnp.float16, jnp.bfloat16):
         bias = narrow(bias, FLOAT32)
     chunk = 16 // bias.dtype.itemsize

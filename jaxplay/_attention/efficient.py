@@ -61,9 +61,8 @@ class _EfficientCall(Call):
 
     def tiles(self, kind: str) -> tuple[int, int]:
         """Warps and columns: the most that registers and shared memory allow."""
-        sums = {"forward": self.widths[1], "queries": self.widths[0], "keys": sum(self.widths)}[
-            kind
-        ]
+        head, value = self.widths
+        sums = {"forward": value, "queries": head, "keys": head + value}[kind]
         per_column = (1 if kind == "forward" else 2) + (self.spec.soft_cap is not None) + self.exact
         candidates = [
             (warps, columns)

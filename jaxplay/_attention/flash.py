@@ -150,7 +150,7 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
 
 
 class _BackwardCall(_FlashCall):
-    """Three kernels: one prepares row statistics, one does the work, one rounds the query's sums."""
+    """Three kernels: one prepares row statistics, one does the work, one rounds the sums."""
 
     def __init__(self, x: Operands, spec: Spec, policy: Policy, saved: Saved) -> None:
         super().__init__(x, spec, policy)

@@ -22,7 +22,6 @@ class BackwardTiles:
     queries: int
     keys: int  # With 64, the two warpgroups share the keys and split the features.
     stages: int
-    loader_registers: int = 24
 
 
 def _row_bytes(size: int, multiple: int = PANEL) -> int:
@@ -67,7 +66,8 @@ def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int,
         return [(3, 128, 3, 2)] if plain else [(2, 128, 3, 2), (2, 128, 2, 2)]
     if size <= 128:
         first = [(2, 160, 2, 2)] if plain and not call.masked else []
-        return [*first, (2, 128, 2, 2), (2, 96, 2, 2), (2, 64, 2, 2)]
+        first += [(2, 128, 2, 2)] if call.x.seeds is None else []
+        return [*first, (2, 96, 2, 2), (2, 64, 2, 2)]
     if size <= 192:
         return [(2, 112 if plain else 96, 2, 1), (2, 64, 2, 1)]
     return [(2, 64, 2, 1), (2, 32, 2, 1)]

@@ -23,7 +23,8 @@ def to_operands(spec: Spec, x: Checked) -> Operands:
     query_segments, key_segments = _common_ids(*x.segments) if x.segments else (None, None)
     seeds = None
     if x.dropout_key is not None:
-        seeds = jax.random.bits(x.dropout_key, (*batch, heads, 2), np.uint32)
+        masks = [1 if spec.shared_dropout else size for size in (*batch, heads)]
+        seeds = jax.random.bits(x.dropout_key, (*masks, 2), np.uint32)
     return Operands(
         query,
         key,

@@ -24,32 +24,15 @@ from jax.interpreters import ad, batching
 
 from jaxplay._attention import reference, select, side_gradients
 from jaxplay._attention.side_gradients import Saved
-from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
+from jaxplay._attention.spec import AXES, Operands, Policy, Spec, residual_type
 from jaxplay._runtime import partition
-from jaxplay._runtime.partition import Labels, Signature
+from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.primitive import define_primitive
 from jaxplay._runtime.select import Choice
 
 Arrays = Sequence[Any]
 Names = tuple[str, ...]
 
-_PER_POSITION, _PER_SCORE = (None, "heads", None), ("heads", None, None)
-_LABELS: dict[str, Labels] = {
-    "query": _PER_POSITION,
-    "key": _PER_POSITION,
-    "value": _PER_POSITION,
-    "bias": _PER_SCORE,
-    "mask": _PER_SCORE,
-    "scale": (),
-    "sinks": ("heads",),
-    "band": (None,),
-    "query_segments": (None,),
-    "key_segments": (None,),
-    "seeds": ("heads", None),
-    "output": _PER_POSITION,
-    "log_sum_exp": (None, "heads"),
-    "remainder": (None, "heads"),
-}
 _RESULTS = ("output", "log_sum_exp")
 
 
@@ -79,8 +62,8 @@ def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
     }
     batch = tuple(f"batch{axis}" for axis in range(query.ndim - 3))
     return Signature(
-        [batch + _LABELS[name] for name in operands[: len(arrays)]],
-        [batch + _LABELS[name] for name in results],
+        [batch + AXES[name] for name in operands[: len(arrays)]],
+        [batch + AXES[name] for name in results],
         [jax.ShapeDtypeStruct(*types[name]) for name in results],
     )
 

@@ -13,32 +13,40 @@ from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
 
 def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
     """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
-    *batch, queries, heads, head_size = x.query.shape
-    keys, key_heads, value_size = x.value.shape[-3:]
-    group = heads // key_heads if key_heads != 0 else 1
-    wide = residual_type(x.query.dtype)
-    dtype = x.query.dtype if policy.narrow_math else wide
-
-    query, key, value = (array.astype(dtype) for array in x[:3])
-    if spec.has_lengths:
-        query = zero_past(query, x.band[..., 0])
-        key, value = (zero_past(array, x.band[..., 1]) for array in (key, value))
-
-    query = query.reshape(*batch, queries, key_heads, group, head_size)
-    scores = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=policy.precision)
-    logits = _logits(scores.reshape(*batch, heads, queries, keys), x, spec)
-    if (visible := _visible(x, spec)) is not None:
-        logits = jnp.where(visible, logits, -jnp.inf)
-
-    weights, log_sum_exp = _softmax(logits, x.sinks, wide)
+    weights, log_sum_exp = weigh(x, spec, policy)
+    *batch, heads, queries, keys = weights.shape
     if spec.dropout_rate:
         kept = dropout.kept(x.seeds, queries, keys, spec.dropout_rate)
         weights = jnp.where(kept, weights / (1 - spec.dropout_rate), 0)
 
-    weights = weights.reshape(*batch, key_heads, group, queries, keys)
+    value = x.value.astype(weights.dtype)
+    if spec.has_lengths:
+        value = zero_past(value, x.band[..., 1])
+    weights = weights.reshape(*batch, *_grouped_heads(x), queries, keys)
     output = jnp.einsum("...kgts,...skv->...tkgv", weights, value, precision=policy.precision)
-    output = output.reshape(*batch, queries, heads, value_size)
+    output = output.reshape(*batch, queries, heads, value.shape[-1])
     return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
+
+
+def weigh(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Returns the weights before dropout (..., N, T, S) and the log-sum-exp (..., N, T)."""
+    *batch, queries, heads, head_size = x.query.shape
+    wide = residual_type(x.query.dtype)
+    query, key = (array.astype(x.query.dtype if policy.narrow_math else wide) for array in x[:2])
+    if spec.has_lengths:
+        query, key = zero_past(query, x.band[..., 0]), zero_past(key, x.band[..., 1])
+
+    query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
+    scores = jnp.einsum("...tkgh,...skh->...kgts", query, key, precision=policy.precision)
+    logits = _logits(scores.reshape(*batch, heads, queries, key.shape[-3]), x, spec)
+    if (visible := _visible(x, spec)) is not None:
+        logits = jnp.where(visible, logits, -jnp.inf)
+    return _softmax(logits, x.sinks, wide)
+
+
+def _grouped_heads(x: Operands) -> tuple[int, int]:
+    key_heads = x.key.shape[-2]
+    return key_heads, x.query.shape[-2] // key_heads if key_heads != 0 else 1
 
 
 def zero_past(array: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -84,6 +92,8 @@ def _visible(x: Operands, spec: Spec) -> jax.Array | None:
         masks.append(x.query_segments[..., None, :, None] == x.key_segments[..., None, None, :])
     if x.mask is not None:
         masks.append(x.mask)
+    if x.bias is not None:
+        masks.append(x.bias != -np.inf)
     return functools.reduce(jnp.logical_and, masks) if masks else None
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxplay._attention.call import FLOAT32, Call, Struct
 from jaxplay._attention.reference import narrow
-from jaxplay._attention.spec import Operands, Policy, Spec
+from jaxplay._attention.spec import AXES, Operands, Policy, Spec
 from jaxplay._runtime.arguments import Buffer
 from jaxplay._runtime.integers import round_up
 
@@ -143,16 +143,10 @@ def _one_sharer_at_a_time(
 
     def part(name: str, array: Any, indices: Sequence[jax.Array]) -> Any:
         for axis, index, size in zip(axes, indices, sizes):
-            if axis == head:
-                axis = {**dict.fromkeys(("bias", "mask", "sinks", "seeds"), head)}.get(
-                    name, head + 1
-                )
-                if name in ("scale", "band", "query_segments", "key_segments"):
-                    continue
-            if array is not None and array.shape[axis] > 1:
-                array = lax.dynamic_slice_in_dim(
-                    array, index // (size // array.shape[axis]), 1, axis
-                )
+            if array is None or (axis == head and "heads" not in AXES[name]):
+                continue
+            own = axis + (AXES[name].index("heads") if axis == head else 0)
+            array = lax.dynamic_slice_in_dim(array, index // (size // array.shape[own]), 1, own)
         return array
 
     def add(number: jax.Array, total: jax.Array) -> jax.Array:

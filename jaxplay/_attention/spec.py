@@ -36,6 +36,28 @@ class Operands(NamedTuple):
         return cls(**dict(zip(names, arrays)))
 
 
+_PER_POSITION, _PER_SCORE = (None, "heads", None), ("heads", None, None)
+# What follows the batch axes of each array.
+AXES: dict[str, tuple[str | None, ...]] = {
+    "query": _PER_POSITION,
+    "key": _PER_POSITION,
+    "value": _PER_POSITION,
+    "bias": _PER_SCORE,
+    "mask": _PER_SCORE,
+    "scale": (),
+    "sinks": ("heads",),
+    "band": (None,),
+    "query_segments": (None,),
+    "key_segments": (None,),
+    "seeds": ("heads", None),
+    "output": _PER_POSITION,
+    "log_sum_exp": (None, "heads"),
+    "output_gradient": _PER_POSITION,
+    "log_sum_exp_gradient": (None, "heads"),
+    "remainder": (None, "heads"),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """The options that are known while tracing."""
@@ -49,6 +71,7 @@ class Spec:
     soft_cap: float | None
     dropout_rate: float
     heads_first: bool  # The caller's arrays are (..., N, T, H) in memory.
+    shared_dropout: bool = False  # One dropout mask serves every example and head.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,8 @@ def to_bits(flags: jax.Array) -> jax.Array:
 def of_mask(bits: jax.Array, heads: int, height: int, width: int) -> States:
     """`bits` is (..., heads, rows, words). `heads` neighbouring heads share one walk."""
     if width < 32:  # Half a word is judged by all of it.
-        return tuple(jnp.repeat(x, 2, axis=-1) for x in of_mask(bits, heads, height, 32))  # type: ignore[return-value]
+        visible, hidden = of_mask(bits, heads, height, 32)
+        return jnp.repeat(visible, 2, axis=-1), jnp.repeat(hidden, 2, axis=-1)
     for axis, size in ((-1, width // 32), (-3, height), (-5, heads)):
         bits = in_blocks(bits, axis, min(size, bits.shape[axis]))
     within = (-1, -3, -5)

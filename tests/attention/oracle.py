@@ -5,9 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxplay
-from tests.helpers import assert_as_accurate, normal, on_cpu, with_gradients
+from tests.helpers import assert_as_accurate, normal, on_cpu, on_kernel, with_gradients
+
+backends = pytest.mark.parametrize("backend", ["math", on_kernel("flash"), on_kernel("efficient")])
 
 
 def visibility(shape, options):
@@ -111,6 +114,20 @@ class Formula:
         }
         output = ((weights * self.factors) @ v).swapaxes(1, 2)
         return [output, residual.swapaxes(1, 2), *(gradients[name] for name in x)]
+
+    def errors(self, backend, precision):
+        """The relative errors of the output and of each gradient."""
+
+        def attend(*arrays):
+            return jaxplay.dot_product_attention(
+                *arrays, **self.options, implementation=backend, precision=precision
+            )
+
+        (cotangent,) = normal([self.inputs["query"].shape], np.float32, seed=1)
+        got = with_gradients(attend, self.inputs.values(), cotangent)
+        output, _, *gradients = self.exact(cotangent, np.zeros(cotangent.shape[:-1]))
+        pairs = zip(got, [output, *gradients])
+        return [np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in pairs]
 
     def plain(self, *arrays):
         """As a user would write it, all in the inputs' type."""

@@ -1,17 +1,13 @@
 """What every attention back end must compute."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxplay
 from jaxplay.backends import cuda
-from tests.attention.oracle import check_contract, inputs_of
+from tests.attention.oracle import Formula, backends, check_contract, inputs_of
 from tests.helpers import assert_close, normal, on_kernel, with_gradients
-
-BACKENDS = ["math", on_kernel("flash"), on_kernel("efficient")]
-backends = pytest.mark.parametrize("backend", BACKENDS)
 
 SHAPES = {
     "one-key": dict(queries=5, keys=1),
@@ -46,66 +42,26 @@ def test_float16(backend, size):
     )
 
 
-def test_math_in_float32():
-    inputs = inputs_of(np.float32)
-    with jax.default_matmul_precision("highest"):
-        check_contract("math", inputs, {"is_causal": True})
+@pytest.mark.parametrize("backend", ["math", on_kernel("efficient")])
+@pytest.mark.parametrize("size", [5, 64, 200])
+def test_float32_at_highest_precision(backend, size):
+    formula = Formula(inputs_of(np.float32, 1, 90, 330, size=size), {"local_window_size": 200})
+    assert max(formula.errors(backend, "highest")) <= 1e-5
 
 
-T, S = 150, 290
-RANDOM = np.random.default_rng(3)
-MASK = RANDOM.random((2, 4, T, S)) < 0.7
-MASK[:, :, 5:9] = False
-SEGMENTS = RANDOM.integers(-2, 2, (2, T)), RANDOM.integers(-1, 3, (2, S))
-BIAS = RANDOM.standard_normal((2, 4, T, S)).astype(np.float32)
-SINKS = RANDOM.standard_normal(4).astype(np.float32) + 3
-DROPOUT = {"dropout_rate": 0.25, "dropout_key": np.array([0, 7], np.uint32)}
-
-# Each entry: more differentiable inputs, and other options.
-OPTIONS = {
-    "scale": ({}, {"scale": 0.4}),
-    "negative-scale": ({}, {"scale": -0.2, "is_causal": True, "query_offset": 0}),
-    "zero-scale": ({}, {"scale": 0.0, "is_causal": True, "query_offset": 0}),
-    "traced-scale": ({"scale": np.float32(0.3)}, {}),
-    "window": ({}, {"local_window_size": (16, 0)}),
-    "symmetric-window": ({}, {"local_window_size": 40}),
-    "open-window": ({}, {"local_window_size": (None, 3), "query_offset": 100}),
-    "offset": ({}, {"is_causal": True, "query_offset": S - T}),
-    "offset-per-row": ({}, {"is_causal": True, "query_offset": np.array([-140, 33])}),
-    "key-lengths": ({}, {"key_value_seq_lengths": np.array([129, 0])}),
-    "query-lengths": ({}, {"query_seq_lengths": np.array([3, 10**12])}),
-    "segments": ({}, {"segment_ids": SEGMENTS}),
-    "soft-cap": ({}, {"logits_soft_cap": 1.5}),
-    "sinks": ({"sinks": SINKS}, {"local_window_size": (4, 0), "query_offset": -20}),
-    "dropout": ({}, DROPOUT),
-    "mask": ({}, {"mask": MASK}),
-    "padding-mask": ({}, {"mask": MASK[:, :1, :1]}),
-    "bias": ({"bias": BIAS}, {}),
-    "shared-bias": ({"bias": BIAS[:1].astype(jnp.bfloat16)}, {}),
-    "key-bias": ({"bias": BIAS[0, 0, 0]}, {}),
-    "masking-bias": ({"bias": np.where(MASK, BIAS, -np.inf)}, {}),
-    "everything": (
-        {"bias": BIAS[:, :1], "sinks": SINKS, "scale": np.float32(0.2)},
-        {
-            "mask": MASK[:1],
-            "is_causal": True,
-            "query_offset": np.array([140, 60]),
-            "local_window_size": (170, None),
-            "query_seq_lengths": np.array([T, 100]),
-            "key_value_seq_lengths": np.array([200, S]),
-            "segment_ids": SEGMENTS,
-            "logits_soft_cap": 4.0,
-            **DROPOUT,
-        },
-    ),
-}
+@pytest.mark.kernel
+@pytest.mark.parametrize("size", [64, 512])
+def test_float32_takes_tf32_by_default(size):
+    formula = Formula(inputs_of(np.float32, 1, size=size), {"is_causal": True})
+    errors = formula.errors("efficient", None)
+    assert 1e-5 < min(errors) <= max(errors) <= 2**-10  # TF32's epsilon.
 
 
-@backends
-@pytest.mark.parametrize("option", OPTIONS)
-def test_options(backend, option):
-    more, options = OPTIONS[option]
-    check_contract(backend, inputs_of(jnp.bfloat16, queries=T, keys=S) | more, options)
+@pytest.mark.parametrize("backend", ["math", on_kernel("efficient")])
+@pytest.mark.parametrize(("size", "value_size"), [(1, 3), (29, 30), (300, 129), (512, 512)])
+def test_any_head_size(backend, size, value_size):
+    inputs = inputs_of(jnp.bfloat16, 1, size=size, value_size=value_size)
+    check_contract(backend, inputs, {"is_causal": True})
 
 
 @backends
@@ -119,19 +75,6 @@ def test_logits_that_keep_growing(backend):
             "key": (inputs["key"] + 8 * growth).astype("f2"),
         }
         check_contract(backend, inputs | changed, {})
-
-
-@backends
-def test_nan_in_a_hidden_key_leaves_the_output_alone(backend):
-    q, k, v = inputs_of(jnp.bfloat16).values()
-    poisoned = k.copy()
-    poisoned[:, 40:] = np.nan
-    clean, got = (
-        jaxplay.dot_product_attention(q, keys, v, is_causal=True, implementation=backend)
-        for keys in (k, poisoned)
-    )
-    np.testing.assert_array_equal(got[:, :40], clean[:, :40])
-    assert np.isnan(np.asarray(got[:, 40:], np.float32)).all()
 
 
 @backends

@@ -10,13 +10,15 @@ from tests.attention.oracle import check_contract, inputs_of
 
 pytestmark = pytest.mark.kernel
 
-# (type, head size, value size). Together they take every branch on a kernel's configuration.
+# (back end, type, head size, value size). Together they take every branch on a kernel's sizes.
 VARIANTS = [
-    (jnp.bfloat16, 64, 64),
-    (np.float16, 40, 72),
-    (jnp.bfloat16, 128, 128),
-    (jnp.bfloat16, 192, 128),
-    (np.float16, 256, 256),
+    ("flash", jnp.bfloat16, 64, 64),
+    ("flash", np.float16, 40, 72),
+    ("flash", jnp.bfloat16, 128, 128),
+    ("flash", jnp.bfloat16, 192, 128),
+    ("flash", np.float16, 256, 256),
+    ("efficient", jnp.bfloat16, 32, 32),
+    ("efficient", jnp.bfloat16, 136, 136),
 ]
 TILES = (16, 64, 112, 128, 160, 192, 256, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
@@ -25,7 +27,7 @@ lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) 
 
 
 def variant_id(variant):
-    return f"{np.dtype(variant[0])}-{variant[1]}-{variant[2]}"
+    return f"{variant[0]}-{np.dtype(variant[1])}-{variant[2]}-{variant[3]}"
 
 
 @st.composite
@@ -53,17 +55,17 @@ def calls(draw):
 @settings(max_examples=12)
 @given(call=calls())
 def test_random_calls(variant, call):
-    dtype, size, value_size = variant
+    backend, dtype, size, value_size = variant
     sizes, options = call
-    check_contract("flash", inputs_of(dtype, size=size, value_size=value_size, **sizes), options)
+    check_contract(backend, inputs_of(dtype, size=size, value_size=value_size, **sizes), options)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
 def test_ragged_causal_tiles(variant):
-    dtype, size, value_size = variant
+    backend, dtype, size, value_size = variant
     inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
-    check_contract("flash", inputs, {"is_causal": True})
+    check_contract(backend, inputs, {"is_causal": True})
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])

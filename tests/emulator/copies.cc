@@ -1,5 +1,5 @@
-// mbarriers, TMA and cp.async. A load poisons its destination when it is issued and fills it as late as it
-// can. A store reads shared memory only when its thread waits for it.
+// mbarriers, TMA and cp.async. A load poisons its destination when it is issued and fills it as
+// late as it can. A store reads shared memory only when its thread waits for it.
 #include <algorithm>
 #include <array>
 #include <cstring>

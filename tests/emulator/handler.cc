@@ -20,7 +20,8 @@ class PretendDevice : public jaxplay::Device {
   int64_t Architecture() override { return 90; }
   void Clear(jaxplay::Buffer buffer) override { std::memset(buffer.data(), 0, buffer.size()); }
 
-  void Encode(const jaxplay::TensorMap& map, std::byte* buffer, int64_t offset, std::byte* encoded) override {
+  void Encode(const jaxplay::TensorMap& map, std::byte* buffer, int64_t offset,
+              std::byte* encoded) override {
     CheckTensorMap(map, buffer + offset);
     call_.maps.push_back({map, buffer, offset});
     const size_t number = call_.maps.size();

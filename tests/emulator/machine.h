@@ -72,7 +72,7 @@ struct Thread {
 struct Warp {
   Gate gate;
   const char* operation = nullptr;
-  u32 values[2][kWarp];  // By the gate's parity.
+  u32 values[2][kWarp];     // By the gate's parity.
   u32 matrices[kWarp][10];  // Each lane's operands and results.
   int registers;
 };

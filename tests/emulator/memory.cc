@@ -113,7 +113,8 @@ void LoadMatrices(u32* words, u32 address, bool transpose) {
   MeetWarp("ldmatrix", [transpose] {
     auto& lanes = CurrentWarp().matrices;
     u16 lines[kWarp][8];
-    for (int lane = 0; lane < kWarp; ++lane) LoadShared(lanes[lane][4], lines[lane], kChunk, kChunk);
+    for (int lane = 0; lane < kWarp; ++lane)
+      LoadShared(lanes[lane][4], lines[lane], kChunk, kChunk);
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int matrix = 0; matrix < 4; ++matrix) {
         auto at = [&, row = lane / 4](int column) -> u32 {

@@ -117,8 +117,8 @@ bool Advance(Block& block, int seat) {
   bool ran = false;
   for (int i = 0; i < warps; ++i) ran |= RunWarp(block, block.index % 2 ? warps - 1 - i : i, seat);
   return ran || std::ranges::any_of(block.threads, [](Thread& thread) {
-    return thread.mbarrier && DeliverCopies(*thread.mbarrier);
-  });
+           return thread.mbarrier && DeliverCopies(*thread.mbarrier);
+         });
 }
 
 std::unique_ptr<Block> NewBlock(int index, const jaxplay::Launch& launch) {

@@ -22,7 +22,7 @@ struct alignas(16) Band {
 
   // Whether a tile hides anything.
   DEVICE bool crosses(int row, int height, int column, int width) const {
-    return row + height > rows || column + width > columns || column - (row + height - 1) < lowest ||
-           column + width - 1 - row > highest;
+    return row + height > rows || column + width > columns ||
+           column - (row + height - 1) < lowest || column + width - 1 - row > highest;
   }
 };

@@ -33,7 +33,8 @@ struct alignas(16) BiasBuffer {
     commit_copies();
   }
 
-  // scores = scores * factor + bias. LATER groups of copies were started since `fetch`.
+  // scores = scores * factor + bias, where -inf hides even a NaN. LATER groups of copies were
+  // started since `fetch`.
   template <int LATER>
   DEVICE void add_to(Fragment<N>& scores, float factor) const {
     wait_copies<LATER>();
@@ -41,7 +42,8 @@ struct alignas(16) BiasBuffer {
     UNROLL for (int column = 0; column < N; column += 16) {
       const Fragment<16> bias = read(column);
       UNROLL for (int i = 0; i < bias.kSize; ++i) {
-        scores[column / 2 + i] = multiply_add(scores[column / 2 + i], factor, bias[i]);
+        float& score = scores[column / 2 + i];
+        score = bias[i] == -kInfinity ? bias[i] : multiply_add(score, factor, bias[i]);
       }
     }
   }
@@ -56,12 +58,14 @@ struct alignas(16) BiasBuffer {
     if constexpr (sizeof(Bias) == 2) {
       const int lane = lane_index();
       u32 pairs[4];
-      load_matrices<TRANSPOSED>(pairs, TRANSPOSED ? address(column + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
-                                                  : address(lane % 16, column + lane / 16 * 8));
+      load_matrices<TRANSPOSED>(
+          pairs, TRANSPOSED ? address(column + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
+                            : address(lane % 16, column + lane / 16 * 8));
       UNROLL for (int i = 0; i < 8; ++i) bias[i] = unpack<Bias>(pairs[i / 2]).at[i % 2];
     } else {
       UNROLL for (int i = 0; i < 8; i += 2) {
-        const int row = bias.row(bias.half(i)), at = column + bias.first_column() + bias.column_step(i);
+        const int row = bias.row(bias.half(i)),
+                  at = column + bias.first_column() + bias.column_step(i);
         if constexpr (TRANSPOSED) {
           UNROLL for (int j = 0; j < 2; ++j) bias[i + j] = load_shared<float>(address(at + j, row));
         } else {
@@ -84,7 +88,8 @@ template <class Patch, int N>
 DEVICE void add_bias_gradient(const Fragment<N>& gradients, const Patch& patch) {
   constexpr int kBlock = 16 * 8;
   const auto& sums = patch.problem.bias_gradient;
-  const i64 first = sums.row_start(patch.batch, patch.head, patch.row(0).position / 16) + 4 * lane_index();
+  const i64 first =
+      sums.row_start(patch.batch, patch.head, patch.row(0).position / 16) + 4 * lane_index();
   if constexpr (Patch::Config::queries_share_bias) {
     Vector<float, 4> total = {};
     UNROLL for (int i = 0; i < gradients.kSize; ++i) total.at[i % 4] += gradients[i];

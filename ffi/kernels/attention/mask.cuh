@@ -25,7 +25,8 @@ DEVICE void hide_by_mask(Fragment<N>& scores, const Patch& patch) {
     const Row row = patch.own_row(half);
     const i64 start = mask.row_start(patch.batch, row.head, row.position);
     UNROLL for (int word = 0; word < ceil_div(N, 32); ++word) {
-      const u32 bits = mask.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
+      const u32 bits =
+          mask.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
       UNROLL for (int i = 16 * word; i < smaller(16 * word + 16, scores.kSize); ++i) {
         if (scores.half(i) == half && !(bits >> scores.column_step(i) % 32 & 1)) {
           scores[i] = -kInfinity;
@@ -46,7 +47,8 @@ DEVICE void hide_other_segments(Fragment<N>& scores, const Patch& patch) {
   // The ids of the columns are padded to whole tiles.
   const i64 first = columns.row_start(patch.batch, 0, 0) + patch.own_column();
   UNROLL for (int i = 0; i < scores.kSize; i += 4) {
-    const auto pair = columns.array.template load<Vector<Segment, 2>>(first + scores.column_step(i));
+    const auto pair =
+        columns.array.template load<Vector<Segment, 2>>(first + scores.column_step(i));
     UNROLL for (int j = 0; j < 4; ++j) {
       if (pair.at[j % 2] != own[j / 2]) scores[i + j] = -kInfinity;
     }

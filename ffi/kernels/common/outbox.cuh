@@ -30,12 +30,13 @@ struct Outbox {
   // panel's copy. `next` is the panel to use, and goes round.
   template <class Element, int COLUMNS, class Store>
   DEVICE void send(const Fragment<COLUMNS>& fragment, int& next, Store store) {
+    const int lane = fresh_lane_index();
     UNROLL for (int column = 0; column < COLUMNS; column += kPanel) {
       Panel& panel = panels[next];
       next = next + 1 == PANELS ? 0 : next + 1;
       wait_warp_stores<PANELS - 1>();
       UNROLL for (int i = 0; i < smaller(kPanel, COLUMNS - column); i += 16) {
-        panel.write(fragment.template packed<Element, 16>(column + i), 0, i);
+        panel.write(fragment.template packed<Element, 16>(column + i), 0, i, lane);
       }
       store_from_warp([&] { store(panel.panel(0), column); });
     }

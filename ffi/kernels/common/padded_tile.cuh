@@ -52,8 +52,8 @@ template <class Element, bool EXACT>
 struct WarpProducts {
   // d += (16 rows of a, from `row` on) (b transposed).
   template <int N, int ROWS, int DEPTH>
-  static DEVICE void rows_by_rows(Fragment<N>& d, const PaddedTile<Element, ROWS, DEPTH>& a, int row,
-                                  const PaddedTile<Element, N, DEPTH>& b) {
+  static DEVICE void rows_by_rows(Fragment<N>& d, const PaddedTile<Element, ROWS, DEPTH>& a,
+                                  int row, const PaddedTile<Element, N, DEPTH>& b) {
     constexpr int kHalf = 16 / sizeof(Element);
     const int lane = lane_index();
     const u32 a_start = a.address(row + lane % 16, lane / 16 * kHalf);
@@ -76,7 +76,8 @@ struct WarpProducts {
     const int lane = lane_index();
     u32 right[4];
     if constexpr (is_same<Element, float>) {
-      // mma wants depths t and t + 4 where a fragment has 2t and 2t + 1, so b is read in that order.
+      // mma wants depths t and t + 4 where a fragment has 2t and 2t + 1, so b is read in that
+      // order.
       const u32 start = b.address(lane % 4 * 2, lane / 4);
       UNROLL for (int k = 0; k < DEPTH; k += 8) {
         u32 left[4];

@@ -49,8 +49,8 @@ struct alignas(1024) Tile {
 
   // A warp writes its 16 rows at (row, column), both multiples of 16.
   template <int WIDTH>
-  DEVICE void write(const PackedFragment<WIDTH>& fragment, int row, int column) {
-    const int lane = lane_index();
+  DEVICE void write(const PackedFragment<WIDTH>& fragment, int row, int column,
+                    int lane = lane_index()) {
     UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
       store_matrices<false>(chunk(row + lane % 16, column + 16 * i + lane / 16 * 8),
                             fragment.pairs + 4 * i);
@@ -60,7 +60,7 @@ struct alignas(1024) Tile {
   // A warp writes its 16 rows as the columns from `column` on.
   template <int WIDTH>
   DEVICE void write_transposed(const PackedFragment<WIDTH>& fragment, int row, int column) {
-    const int lane = lane_index();
+    const int lane = fresh_lane_index();
     const u32 first = chunk(row + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8);
     UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
       store_matrices<true>(first + 16 * i * kPanelRowBytes, fragment.pairs + 4 * i);

@@ -45,7 +45,10 @@ struct Global {
   DEVICE void wait_for_at_least(i64 index, int value) const {
     int seen;
     do {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(data + index) : "memory");
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(seen)
+                   : "l"(data + index)
+                   : "memory");
     } while (seen < value);
   }
 };

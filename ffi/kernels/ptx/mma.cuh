@@ -3,14 +3,14 @@
 
 #include "ptx/memory.cuh"
 
-// A warp's d (16 x 8) += a (16 x K) b (K x 8), where K values take 32 bytes. For float this is TF32,
-// which ignores the low 13 bits of each operand.
+// A warp's d (16 x 8) += a (16 x K) b (K x 8), where K values take 32 bytes. For float this is
+// TF32, which ignores the low 13 bits of each operand.
 template <class Element>
 DEVICE void mma(float* d, const u32* a, const u32* b) {
-#define MMA(SHAPE, TYPE)                                                                  \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                             \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                    \
+#define MMA(SHAPE, TYPE)                                                     \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (is_same<Element, float>) {
     MMA("m16n8k8", "tf32");

@@ -168,7 +168,10 @@ inline void mbarrier_wait(u32 barrier, u32 parity) { emulator::MbarrierWait(barr
 template <class Element>
 void mma(float* d, const u32* a, const u32* b) {
   using enum emulator::Format;
-  emulator::Mma(d, a, b, is_same<Element, float> ? kTf32 : is_same<Element, BFloat16> ? kBFloat16 : kFloat16);
+  emulator::Mma(d, a, b,
+                is_same<Element, float>      ? kTf32
+                : is_same<Element, BFloat16> ? kBFloat16
+                                             : kFloat16);
 }
 
 template <bool TRANSPOSE>
@@ -178,7 +181,8 @@ void load_matrices(u32* words, u32 address) {
 
 template <class T>
 void copy_chunk(u32 destination, Global<T> source, i64 index, bool present = true) {
-  emulator::CopyChunk(destination, present ? source.template checked<Vector<u32, 4>>(index, false) : nullptr);
+  emulator::CopyChunk(destination,
+                      present ? source.template checked<Vector<u32, 4>>(index, false) : nullptr);
 }
 
 inline void commit_copies() { emulator::CommitCopies(); }

@@ -1,5 +1,5 @@
-// Attention backward on mma.sync. One variant keeps queries and gives dQ = dS K. The other keeps keys
-// and gives dK = dS Q and dV = P dO, from transposed scores. Both recompute P and dS.
+// Attention backward on mma.sync. One variant keeps queries and gives dQ = dS K. The other keeps
+// keys and gives dK = dS Q and dV = P dO, from transposed scores. Both recompute P and dS.
 #pragma once
 
 #include "attention/efficient/block.cuh"
@@ -47,13 +47,15 @@ struct EfficientBackward {
 
       ScoreGradients<Config, Config::columns> tile;
       block.multiply(tile.scores, shared.head_pair, arguments.block.head_pair);
-      const float factor = tile.template make_logits<1>(problem, block.scale, shared.bias[block.warp]);
+      const float factor =
+          tile.template make_logits<1>(problem, block.scale, shared.bias[block.warp]);
       apply_masks(tile.scores, patch, block.flags, [&] { return block.band; });
       tile.make_weights(factor, statistics);
       block.multiply(tile.gradients, shared.value_pair, arguments.block.value_pair);
       tile.differentiate(patch, statistics, block.slice == 0);
       if constexpr (kOfKeys) {
-        block.accumulate(value_gradient, tile.scores, shared.value_pair, arguments.block.value_pair);
+        block.accumulate(value_gradient, tile.scores, shared.value_pair,
+                         arguments.block.value_pair);
       }
       block.accumulate(head_gradient, tile.gradients, shared.head_pair, arguments.block.head_pair);
     });

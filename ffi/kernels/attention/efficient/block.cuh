@@ -91,7 +91,8 @@ struct EfficientBlock {
     const int first_head = TRANSPOSED ? head * problem.group : head / problem.group;
     auto load_next_columns = [&](int into) {
       for_both_pairs([&](auto& pair, const auto& from) {
-        load(pair.columns[into], from.columns, first_head + steps.member, steps.column(), band.columns, 0);
+        load(pair.columns[into], from.columns, first_head + steps.member, steps.column(),
+             band.columns, 0);
       });
     };
     for_both_pairs([&]<class Pair>(Pair& pair, const auto& from) {
@@ -116,7 +117,8 @@ struct EfficientBlock {
       commit_copies();
       body();
       if (!kStreamed) stage ^= 1;
-    } while (!(flags & Step::kLast));
+    }
+    while (!(flags & Step::kLast));
     wait_copies<0>();
   }
 
@@ -124,7 +126,8 @@ struct EfficientBlock {
   template <class Pair>
   DEVICE void multiply(Scores& scores, Pair& pair, const PairArguments<Element>& from) {
     scores.clear();
-    NO_UNROLL for (int feature = 0; feature < (kStreamed ? from.rows.size : 1); feature += pair.kWidth) {
+    NO_UNROLL for (int feature = 0; feature < (kStreamed ? from.rows.size : 1);
+                   feature += pair.kWidth) {
       if constexpr (kStreamed) stream<true>(pair, from, feature);
       Products::rows_by_rows(scores, pair.rows, 16 * warp, pair.columns[stage]);
     }
@@ -143,7 +146,8 @@ struct EfficientBlock {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int position = patch().own_row(half).position, feature = slice * WIDTH;
       if (position < (TRANSPOSED ? problem.keys : problem.queries)) {
-        sums.store_row(half, to.array, to.start(batch, head, position) + feature, to.size - feature);
+        sums.store_row(half, to.array, to.start(batch, head, position) + feature,
+                       to.size - feature);
       }
     }
   }
@@ -172,14 +176,15 @@ struct EfficientBlock {
 
   // Positions past the length become zeros, whatever memory holds.
   template <class Tile>
-  DEVICE void load(Tile& tile, const Positions<Element>& from, int of_head, int position, int length,
-                   int feature) {
+  DEVICE void load(Tile& tile, const Positions<Element>& from, int of_head, int position,
+                   int length, int feature) {
     tile.template load<kThreads>(from.array, from.start(batch, of_head, position) + feature,
                                  from.position_stride, length - position, from.size - feature);
   }
 
   template <class Tile>
   static DEVICE void round(Tile& tile) {
-    if constexpr (is_same<Element, float> && !Config::exact) tile.template round_to_tf32<kThreads>();
+    if constexpr (is_same<Element, float> && !Config::exact)
+      tile.template round_to_tf32<kThreads>();
   }
 };

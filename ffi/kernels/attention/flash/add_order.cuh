@@ -18,7 +18,8 @@ struct AddOrder {
   int tile;  // Its number among all key tiles, complemented if it is the first of its head.
 
   DEVICE void start(const AddProgress& progress, const Work& work, int keys_per_tile) {
-    tile = (work.batch * progress.key_heads + work.head) * progress.key_tiles + work.row / keys_per_tile;
+    tile = (work.batch * progress.key_heads + work.head) * progress.key_tiles +
+           work.row / keys_per_tile;
     if (work.row == 0) tile = ~tile;
   }
 

@@ -16,7 +16,7 @@ struct FlashBackward {
   using Arguments = BackwardArguments<Config>;
   using Storage = BackwardStorage<Config>;
   using Layout = typename Storage::Layout;
-  using Block = Roles<2, Config::loader_registers>;
+  using Block = Roles<2, 24>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
   static constexpr bool kWide = Storage::kWide;
@@ -37,7 +37,6 @@ struct FlashBackward {
     Slot<1> key_slot;
     Slot<Config::stages> query_slot;
     Slot<Storage::kScoreStages> score_slot;
-    float scale;
     AddOrder order;
     int scratch_tile;  // Of the newest step.
     PackedFragment<kOwnQueries> weights, score_gradients;
@@ -50,7 +49,6 @@ struct FlashBackward {
         shared.key_ring.wait(key_slot);
         const Work work = shared.work.load();
         if (uniform(work.row) == Work::kNone) break;
-        scale = uniform(work.scale);
         if constexpr (Config::ordered) order.start(arguments.progress, work, kKeys);
         key_gradient.clear();
         value_gradient.clear();
@@ -137,7 +135,8 @@ struct FlashBackward {
                                            shared.queries[stage].rows(first_query), false);
       commit_products();
       multiply<Element, Config::value_size>(tile.gradients, shared.values.rows(first_key),
-                                            shared.output_gradients[stage].rows(first_query), false);
+                                            shared.output_gradients[stage].rows(first_query),
+                                            false);
       commit_products();
 
       const int flags = uniform(shared.steps[stage].load().flags);
@@ -155,7 +154,9 @@ struct FlashBackward {
       };
 
       finish_products<1>(tile.scores);
-      const float factor = tile.template make_logits<0>(arguments.problem, scale, shared.bias[warp]);
+      const float scale = shared.work.load().scale;
+      const float factor =
+          tile.template make_logits<0>(arguments.problem, scale, shared.bias[warp]);
       if constexpr (Config::has_bias) {
         const Visit visit = shared.visits[stage].load();
         if (!(flags & Step::kLast)) {
@@ -227,7 +228,7 @@ struct FlashBackward {
       if constexpr (!kWide) add_query_gradient(scratch_tile, warpgroup);
       if constexpr (Config::ordered) order.finish(arguments.progress, warp);
 
-      key_gradient.scale(scale);
+      key_gradient.scale(work.scale);
       if constexpr (Config::has_dropout) value_gradient.scale(arguments.problem.dropout_gain);
       wait_warp_stores<0>();
       int next_panel = 0;

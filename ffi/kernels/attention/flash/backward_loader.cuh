@@ -96,12 +96,15 @@ struct BackwardLoader {
       const int head = first_head + walk.member;
       step = walk.next();
       const int scratch_tile =
-          (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) + step.column / kQueries;
-      load_queries(batch, step, {scratch_tile, head, first_head + walk.member, walk.column()}, walk.band.columns);
+          (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) +
+          step.column / kQueries;
+      load_queries(batch, step, {scratch_tile, head, first_head + walk.member, walk.column()},
+                   walk.band.columns);
       if (step.flags & Step::kFirst) {
         load_keys({batch, index.head, walk.row, problem.scale.at(batch, first_head)}, walk.band);
       }
-    } while (!(step.flags & Step::kLast));
+    }
+    while (!(step.flags & Step::kLast));
   }
 
   DEVICE void load_keys(const Work& work, const Band& band) {
@@ -110,7 +113,8 @@ struct BackwardLoader {
     shared.band.store(band);
     const u32 barrier = shared.key_ring.expect(key_slot, sizeof shared.keys + sizeof shared.values);
     auto load = [&](auto& tile, const TensorMap& map) {
-      load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row, band.rows);
+      load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row,
+                                     band.rows);
     };
     load(shared.keys, arguments.key);
     load(shared.values, arguments.value);
@@ -119,7 +123,8 @@ struct BackwardLoader {
 
   DEVICE void load_queries(int batch, Step step, const Visit& visit, int length) {
     constexpr int kStatisticsBytes = sizeof shared.statistics[0];
-    constexpr int kBytes = Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
+    constexpr int kBytes =
+        Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
     const int stage = query_slot.stage();
     shared.query_ring.acquire(query_slot);
     shared.steps[stage].store(step);

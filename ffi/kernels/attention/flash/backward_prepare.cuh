@@ -77,9 +77,11 @@ struct FlashBackwardPrepare {
         own_delta -= arguments.log_sum_exp_gradient.load(at);
       }
       auto store = [&](int field, float value) {
-        arguments.statistics.store(scratch_tile * Fields::kFields * kQueries + Fields::index(row, field), value);
+        arguments.statistics.store(
+            scratch_tile * Fields::kFields * kQueries + Fields::index(row, field), value);
       };
-      store(Fields::kLogSumExp, sees_keys ? log_sum_exp * LogitUnits<Config>::kFromNatural : kInfinity);
+      store(Fields::kLogSumExp,
+            sees_keys ? log_sum_exp * LogitUnits<Config>::kFromNatural : kInfinity);
       store(Fields::kDelta, sees_keys ? own_delta : 0);
       if constexpr (Config::has_bias) {
         store(Fields::kRemainder, sees_keys ? arguments.remainder.load(at) * kLog2e : 0);

@@ -157,7 +157,8 @@ struct FlashForward {
       if constexpr (Config::has_bias) {
         if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
       }
-      apply_masks(scores, patch, step.flags, [&] { return shared.band[query_slot.stage()].load(); });
+      apply_masks(scores, patch, step.flags,
+                  [&] { return shared.band[query_slot.stage()].load(); });
       const bool shrunk = softmax.update(scores, factor);
       drop_weights(scores, patch);
       return shrunk;
@@ -180,21 +181,25 @@ struct FlashForward {
       UNROLL for (int half = 0; half < 2; ++half) {
         const Row row = patch_of(done).own_row(half);
         if (row.position >= smaller(done.row + height, problem.queries)) continue;
-        const i64 index = (i64(done.batch) * problem.heads + row.head) * problem.queries + row.position;
+        const i64 index =
+            (i64(done.batch) * problem.heads + row.head) * problem.queries + row.position;
         if (Config::decoding && arguments.decoding.partial_outputs) {
-          store_part(index * arguments.decoding.parts.value + shared.parts[stage].load(), half, result);
+          store_part(index * arguments.decoding.parts.value + shared.parts[stage].load(), half,
+                     result);
           continue;
         }
         if constexpr (Config::decoding) store_row(done.batch, row, half);
-        if (output.first_column() == 0) arguments.log_sum_exps.store(index, result.log_sum_exp[half]);
+        if (output.first_column() == 0)
+          arguments.log_sum_exps.store(index, result.log_sum_exp[half]);
       }
       storing = true;
       output.clear();
     }
 
     DEVICE void send_output(const Work& done, Tile<Storage::kQueries, kValue>& tile) {
+      const int lane = fresh_lane_index();
       UNROLL for (int column = 0; column < kValue; column += 16) {
-        tile.write(output.template packed<Element, 16>(column), 16 * warp, column);
+        tile.write(output.template packed<Element, 16>(column), 16 * warp, column, lane);
       }
       store_from_warp([&] {
         UNROLL for (int i = 0; i < tile.kPanels; ++i) {
@@ -214,8 +219,10 @@ struct FlashForward {
 
     DEVICE void store_part(i64 index, int half, const Result& result) {
       const auto& decoding = arguments.decoding;
-      output.store_row(half, decoding.partial_outputs, index * decoding.value_size, decoding.value_size);
-      if (output.first_column() == 0) decoding.partial_log_sum_exps.store(index, result.log_sum_exp[half]);
+      output.store_row(half, decoding.partial_outputs, index * decoding.value_size,
+                       decoding.value_size);
+      if (output.first_column() == 0)
+        decoding.partial_log_sum_exps.store(index, result.log_sum_exp[half]);
     }
 
     DEVICE void release_stored_tile() {

@@ -6,12 +6,13 @@
 #include "attention/walk.cuh"
 #include "common/ring.cuh"
 
-// In decoding, a tile's rows are several heads of a few queries, and its keys may be split in parts.
+// In decoding, a tile's rows are several heads of a few queries, and its keys may be split in
+// parts.
 template <class Element>
 struct Decoding {
   Global<Element> output;
   i64 batch_stride, head_stride, query_stride;
-  Global<float> partial_outputs;           // (batch, head, query, part, size). Absent with one part.
+  Global<float> partial_outputs;  // (batch, head, query, part, size). Absent with one part.
   Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, part)
   Divisor parts;
   int tile_queries;
@@ -111,7 +112,8 @@ struct ForwardLoader {
       load_owed_values();
       owed = {batch, key_head, walk.band.columns, step.column};
       key_slot.advance();
-    } while (!(step.flags & Step::kLast));
+    }
+    while (!(step.flags & Step::kLast));
   }
 
   DEVICE void load_keys(int batch, int head, Step step, int next_column) {
@@ -129,8 +131,8 @@ struct ForwardLoader {
     const auto slot = key_slot.previous();
     shared.value_ring.acquire(slot);
     const u32 barrier = shared.value_ring.expect(slot, Storage::ValueTile::kBytes);
-    load_positions<Config::ragged>(shared.values[slot.stage()], arguments.value, barrier, owed.batch,
-                                   owed.head, owed.key, owed.length);
+    load_positions<Config::ragged>(shared.values[slot.stage()], arguments.value, barrier,
+                                   owed.batch, owed.head, owed.key, owed.length);
     owed.key = Work::kNone;
   }
 };

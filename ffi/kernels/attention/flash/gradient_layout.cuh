@@ -1,4 +1,5 @@
-// The float32 sums of the query gradient that the backward's three kernels share, per (batch, head, tile of queries).
+// The float32 sums of the query gradient that the backward's three kernels share, per (batch, head,
+// tile of queries).
 #pragma once
 
 #include "common/tile.cuh"

@@ -20,8 +20,8 @@ struct Schedule {
   Divisor section_heads;
   Divisor last_section_heads;
 
-  // Tiles that wait for earlier ones must ALL_BE_TAKEN from the counter: a tile reserved for a block
-  // that is not yet resident would never finish.
+  // Tiles that wait for earlier ones must ALL_BE_TAKEN from the counter: a tile reserved for a
+  // block that is not yet resident would never finish.
   template <bool ALL_BE_TAKEN = false>
   DEVICE int first() const {
     return ALL_BE_TAKEN ? taken.fetch_add(0, 1) : block_index();

@@ -1,0 +1,63 @@
+"""jaxplay in Flax's layers, linen and nnx alike. Importing this module does not need Flax."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxplay._attention import api, arguments, operands, reference, settings
+from jaxplay._runtime.checks import to_device
+
+__all__ = ["attention_fn"]
+
+
+def attention_fn(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: Any = None,
+    is_causal: bool = False,
+) -> jax.Array:
+    """Flax's `dot_product_attention`, fused.
+
+    >>> layer = flax.linen.MultiHeadAttention(num_heads=8, attention_fn=attention_fn)
+
+    A query whose mask hides every key gives zeros, where Flax gives the mean of the values. With
+    `sow_weights`, the call runs on `math`, because fused kernels never hold the weights.
+    """
+    # linen passes only the keywords that this signature names, and its masks are float32.
+    dtype = dtype or jnp.result_type(query, key, value, float)
+    spec, checked = arguments.check(
+        query=jnp.asarray(query, dtype),
+        key=jnp.asarray(key, dtype),
+        value=jnp.asarray(value, dtype),
+        bias=bias,
+        mask=None if mask is None else jnp.asarray(mask).astype(bool),
+        is_causal=is_causal,
+        query_offset=0,
+        dropout_rate=0.0 if deterministic else dropout_rate,
+        dropout_key=dropout_rng,
+    )
+    spec, checked = dataclasses.replace(spec, shared_dropout=broadcast_dropout), to_device(checked)
+    policy = settings.current_policy(None if module is None else "math", precision)
+    if module is not None:
+        weights, _ = reference.weigh(operands.to_operands(spec, checked), spec, policy)
+        _sow(module, weights.astype(dtype))
+    return api.attend(checked, spec, policy)
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    from flax import nnx
+
+    collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)

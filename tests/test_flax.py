@@ -1,0 +1,85 @@
+"""The adapter against Flax's own layers: outputs and gradients."""
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxplay.flax
+from tests.helpers import assert_close, normal, on_cpu, training
+
+(X,) = normal([(2, 9, 16)], np.float32)
+CAUSAL = np.tri(9, dtype=np.float32)[None, None]
+KEY = np.array([0, 1], np.uint32)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with on_cpu():
+        yield
+
+
+def linen_layers(**options):
+    stock = flax.linen.MultiHeadAttention(2, use_bias=False, **options)
+    return stock.clone(attention_fn=jaxplay.flax.attention_fn), stock
+
+
+def nnx_layers(**options):
+    functions = (jaxplay.flax.attention_fn, nnx.dot_product_attention)
+    return [
+        nnx.MultiHeadAttention(2, 16, attention_fn=each, rngs=nnx.Rngs(0), **options)
+        for each in functions
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (jnp.bfloat16, 2e-2)])
+def test_linen(dtype, tolerance):
+    layers = linen_layers(dtype=dtype, dropout_rate=0.5, deterministic=True)
+    parameters = layers[1].init(KEY, X)
+    results = (
+        jax.jit(training(lambda p, x, layer=layer: layer.apply(p, x, mask=CAUSAL)))(parameters, X)
+        for layer in layers
+    )
+    assert_close(*results, tolerance)
+
+
+@pytest.mark.parametrize("options", [{"mask": CAUSAL}, {"is_causal": True}], ids=["mask", "causal"])
+def test_nnx(options):
+    def step(layer):
+        return jax.jit(training(lambda layer, x: layer(x, **options)))(layer, X)
+
+    assert_close(*map(step, nnx_layers(decode=False, use_bias=False)), 1e-5)
+
+
+def test_decoding_with_a_cache():
+    ours, stock = nnx_layers(decode=True)
+    ours.init_cache(X.shape)
+    tokens = [ours(X[:, i : i + 1]) for i in range(9)]
+    assert_close(jnp.concatenate(tokens, 1), stock(X, mask=CAUSAL, decode=False), 1e-5)
+
+
+def test_sown_weights():
+    def from_linen(layer):
+        parameters = {"params": layer.init(KEY, X)["params"]}
+        return layer.apply(parameters, X, mask=CAUSAL, sow_weights=True, mutable="intermediates")
+
+    def from_nnx(layer):
+        return layer(X, mask=CAUSAL, sow_weights=True), nnx.pop(layer, nnx.Intermediate)
+
+    for results in (map(from_linen, linen_layers()), map(from_nnx, nnx_layers(decode=False))):
+        ours, stock = results
+        assert jax.tree.leaves(ours)[1].shape == (2, 2, 9, 9)
+        assert_close(ours, stock, 1e-5)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_dropout(broadcast):
+    q, one_hot = np.zeros((2, 64, 3, 64), "f4"), np.eye(64, dtype="f4")[:, None]
+    weights = 64 * jaxplay.flax.attention_fn(
+        q, q, q + one_hot, broadcast_dropout=broadcast, dropout_rng=KEY, dropout_rate=0.5
+    )
+    assert set(np.unique(weights)) == {0, 2}
+    assert weights.mean() == pytest.approx(1, abs=0.05)
+    assert (weights == weights[:1, :, :1]).all() == broadcast
