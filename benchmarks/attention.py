@@ -62,6 +62,18 @@ def _jaxplay(case: Attention) -> Function:
     return attend
 
 
+def _jaxplay_with_mask_array(case: Attention) -> Function:
+    """The causal mask as Flax passes it. Its time includes writing and reading the array."""
+    if not case.causal or case.group != "dense":
+        raise UnsupportedError("it is for the dense causal cases")
+
+    def attend(*arrays: jax.Array) -> jax.Array:
+        mask, _ = jax.lax.optimization_barrier((_dense_mask(case), arrays[0]))
+        return jaxplay.dot_product_attention(*arrays, mask=mask, implementation="flash")
+
+    return attend
+
+
 def _jax_nn(implementation: str, case: Attention) -> Function:
     _refuse(case, "dropout", "soft_cap")
     if implementation == "xla" and case.batch * case.heads * case.queries * case.keys > 2**31:
@@ -148,6 +160,7 @@ def _torch_flex(case: Attention) -> Function:
 
 IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
     "jaxplay": _jaxplay,
+    "jaxplay-mask": _jaxplay_with_mask_array,
     "jax-cudnn": functools.partial(_jax_nn, "cudnn"),
     "jax-xla": functools.partial(_jax_nn, "xla"),
     "fa3": _fa3,

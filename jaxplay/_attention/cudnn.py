@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,7 @@ def _attend(x: Operands, spec: Spec) -> jax.Array:
     lowest, highest = spec.bounds
     windowed = lowest is not None and -lowest < query.shape[1]
 
-    def run(*arrays: jax.Array, **lengths: jax.Array) -> jax.Array:
+    def run(*arrays: Any, **lengths: Any) -> jax.Array:
         return jax.nn.dot_product_attention(
             *arrays,
             scale=spec.scale,

@@ -44,7 +44,7 @@ def _with_whole_chunks(array: jax.Array) -> jax.Array:
 
 class _EfficientCall(Call):
     def __init__(self, x: Operands, spec: Spec, policy: Policy) -> None:
-        super().__init__(Operands(*map(_with_whole_chunks, x[:3]), *x[3:]), spec, policy)
+        super().__init__(Operands._make([*map(_with_whole_chunks, x[:3]), *x[3:]]), spec, policy)
         sizes = (self.head_size, self.value_size)
         self.streamed = max(sizes) > _SLICE
         self.widths = [_SLICE if self.streamed else round_up(size, 16) for size in sizes]

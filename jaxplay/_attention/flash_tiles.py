@@ -79,7 +79,7 @@ def forward_tiles(call: Call, decoding: bool) -> ForwardTiles:
     return next(tiles for tiles in candidates if _forward_bytes(call, tiles) <= room)
 
 
-def _backward_candidates(call: Call) -> list[tuple[int, ...]]:
+def _backward_candidates(call: Call) -> list[tuple[int, int, int]]:
     size = max(call.head_size, call.value_size)
     wide = [(64, 64, 2), (64, 64, 1)]
     if size <= 64:

@@ -141,7 +141,7 @@ def _one_sharer_at_a_time(
     count = int(np.prod(sizes))
     policy = dataclasses.replace(policy, deterministic=False)
 
-    def part(name: str, array: Any, indices: Sequence[jax.Array]) -> Any:
+    def part(indices: Sequence[jax.Array], name: str, array: Any) -> Any:
         for axis, index, size in zip(axes, indices, sizes):
             if array is None or (axis == head and "heads" not in AXES[name]):
                 continue
@@ -151,10 +151,8 @@ def _one_sharer_at_a_time(
 
     def add(number: jax.Array, total: jax.Array) -> jax.Array:
         indices = jnp.unravel_index(number, sizes)
-        own, own_saved = (
-            type(arrays)(*(part(name, array, indices) for name, array in arrays._asdict().items()))
-            for arrays in (x, saved)
-        )
+        own = Operands(*(part(indices, *each) for each in x._asdict().items()))
+        own_saved = Saved(*(part(indices, *each) for each in saved._asdict().items()))
         return total + backward(own, spec, policy, ("bias",), own_saved).bias
 
     return lax.fori_loop(0, count, add, jnp.zeros_like(x.bias, np.float32))
