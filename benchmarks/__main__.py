@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mode", choices=["fwd", "train"])
     parser.add_argument("--peers", nargs="*", choices=NAMES[1:], default=NAMES[1:], metavar="PEER")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=8, help="cases to compile and hold at once")
     parser.add_argument("--cold", action="store_true", help="start with an empty kernel cache")
     parser.add_argument("--output", type=Path, help="by default a dated file in benchmarks/results")
     parser.epilog = f"Peers: {', '.join(NAMES[1:])}. Cases: {', '.join(c.name for c in CASES)}."
@@ -48,8 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     ]
     if not options.work:
         parser.error("no case matches; --help lists them")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
     if not cuda.is_available():
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
     return options
@@ -90,9 +91,10 @@ def main(scratch: str) -> int:
         "compile_seconds": CompileTimes().seconds,
         "rows": [],
     }
-    for index, (case, mode) in enumerate(options.work, 1):
-        print(f"[{index}/{len(options.work)}] {case.name} {mode}", file=sys.stderr, flush=True)
-        run["rows"].append(measure(case, mode, ["jaxplay", *options.peers], options.rounds))
+    names = list(dict.fromkeys(["jaxplay", *options.peers]))
+    for index, row in enumerate(measure(options.work, names, options.rounds, options.jobs), 1):
+        print(f"[{index}/{len(options.work)}] {row['case']} {row['mode']}", file=sys.stderr)
+        run["rows"].append(row)
         path.write_text(json.dumps(run, indent=1) + "\n")
     print(f"{report.render(run)}\n\nSaved to {path}, with the reason for each dash.")
     return any("wrong" in row["results"]["jaxplay"] for row in run["rows"])

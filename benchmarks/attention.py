@@ -200,7 +200,11 @@ def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Arrays, floa
         weights = jax.nn.softmax(jnp.where(_dense_mask(case), logits + bias, -jnp.inf))
         return jnp.einsum("bnts,bsh->btnh", weights, v[:, :, 0], precision="highest")
 
-    cotangent, *inputs = (x.astype(np.float32) for x in sample(case, [arrays[-1], *arrays[:-1]]))
+    @jax.jit
+    def sampled(arrays: Arrays) -> Arrays:
+        cotangent, *inputs = sample(case, [arrays[-1], *arrays[:-1]])
+        return [x.astype(np.float32) for x in (*inputs, cotangent)]
+
     # Each library draws its own dropout mask, whose noise is sqrt(rate / (1 - rate)) of the signal.
     allowed = 0.02 + 1.25 * (case.dropout / (1 - case.dropout)) ** 0.5
-    return from_jax(attend, [[*inputs, cotangent]], train).results(), allowed
+    return from_jax(attend, [sampled(arrays)], train).results(), allowed

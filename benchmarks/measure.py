@@ -1,9 +1,11 @@
 """Checks and times the implementations of one case, interleaved."""
 
+import concurrent.futures
+import functools
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +22,6 @@ OPERATIONS = {"attention": attention, "conv": conv}
 # inputs. That also keeps it from living in the L2 cache.
 _MICROSECONDS_PER_CALL = 250
 _MAX_SETS = 8
-_SECONDS_PER_ROUND = 0.04
 
 
 def random_inputs(case: Case, mode: str) -> list[Arrays]:
@@ -33,10 +34,9 @@ def random_inputs(case: Case, mode: str) -> list[Arrays]:
     ]
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    # One flat generator per size compiles less often than one per shape.
-    flat = jax.random.normal(jax.random.key(seed), (math.prod(shape),), np.float32)
-    return flat.astype(dtype).reshape(shape)
+    return jax.random.normal(jax.random.key(seed), shape, np.float32).astype(dtype)
 
 
 @jax.jit
@@ -56,12 +56,14 @@ def _seconds(contender: Contender, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def time_interleaved(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+def time_interleaved(
+    contenders: Mapping[str, Contender], rounds: int, round_seconds: float = 0.04
+) -> dict[str, float]:
     """Median seconds per `run`. Each round starts from another contender: a hot GPU slows down."""
     calls = {}
     for name, contender in contenders.items():
         _seconds(contender, 1)
-        calls[name] = max(2, round(_SECONDS_PER_ROUND / _seconds(contender, 2)))
+        calls[name] = max(2, round(round_seconds / _seconds(contender, 2)))
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -71,33 +73,64 @@ def time_interleaved(contenders: Mapping[str, Contender], rounds: int) -> dict[s
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def measure(case: Case, mode: str, names: Sequence[str], rounds: int) -> dict[str, Any]:
-    """An implementation that fails or is wrong gets a reason and no time."""
-    operation, train = OPERATIONS[case.operation], mode == "train"
-    inputs = random_inputs(case, mode)
-    wanted, allowed = operation.expected(case, inputs[0], train)
-    contenders, results = {}, {}
-    for name in (name for name in operation.IMPLEMENTATIONS if name in names):
+class Trial:
+    """One case in one mode. An implementation that fails or is wrong gets a reason and no time."""
+
+    def __init__(self, case: Case, mode: str) -> None:
+        self.case, self.mode, self.operation = case, mode, OPERATIONS[case.operation]
+        self.inputs = random_inputs(case, mode)
+        self.wanted, self.allowed = self.operation.expected(case, self.inputs[0], mode == "train")
+        self.sample = jax.jit(functools.partial(self.operation.sample, case))
+        self.contenders: dict[str, Contender] = {}
+        self.results: dict[str, dict[str, Any]] = {}
+
+    def enter(self, name: str) -> None:
+        """Compiles and checks an implementation."""
+        if name not in self.operation.IMPLEMENTATIONS:
+            return
         try:
-            contender = operation.contender(name, case, inputs, train)
-            error = float(relative_error(operation.sample(case, contender.results()), wanted))
+            contender = self.operation.contender(name, self.case, self.inputs, self.mode == "train")
+            error = float(relative_error(self.sample(contender.results()), self.wanted))
         except Exception as failure:  # Peers refuse a case with all sorts of exceptions.
             reason = " ".join(str(failure).split())[:160]
-            results[name] = {"skipped": f"{type(failure).__name__}: {reason}"}
-            continue
-        if error <= allowed:
-            contenders[name] = contender
-            results[name] = {"error": error, "scratch_bytes": contender.scratch_bytes}
+            self.results[name] = {"skipped": f"{type(failure).__name__}: {reason}"}
+            return
+        if error <= self.allowed:
+            self.contenders[name] = contender
+            self.results[name] = {"error": error, "scratch_bytes": contender.scratch_bytes}
         else:
-            results[name] = {"wrong": f"relative error {error:.3g}"}
+            self.results[name] = {"wrong": f"relative error {error:.3g}"}
 
-    for name, seconds in time_interleaved(contenders, rounds).items():
-        results[name]["microseconds"] = round(1e6 * seconds / len(inputs), 1)
-    return {
-        "operation": case.operation,
-        "group": case.group,
-        "case": case.name,
-        "mode": mode,
-        "floor_microseconds": round(case.floor(mode), 1),
-        "results": results,
-    }
+    def time(self, rounds: int) -> dict[str, Any]:
+        for name, seconds in time_interleaved(self.contenders, rounds).items():
+            self.results[name]["microseconds"] = round(1e6 * seconds / len(self.inputs), 1)
+        return {
+            "operation": self.case.operation,
+            "group": self.case.group,
+            "case": self.case.name,
+            "mode": self.mode,
+            "floor_microseconds": round(self.case.floor(self.mode), 1),
+            "results": self.results,
+        }
+
+
+def measure(
+    work: Sequence[tuple[Case, str]], names: Sequence[str], rounds: int, at_once: int
+) -> Iterator[dict[str, Any]]:
+    """Compiling takes most of a run, so `at_once` trials compile together. Timing runs alone."""
+    # XLA keeps other work off the GPU while it autotunes. The other libraries do not.
+    serial = [name for name in names if name.startswith(("torch", "tokamax"))]
+
+    def prepare(case_and_mode: tuple[Case, str]) -> Trial:
+        trial = Trial(*case_and_mode)
+        for name in (name for name in names if name not in serial):
+            trial.enter(name)
+        return trial
+
+    for first in range(0, len(work), at_once):
+        with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+            trials = list(pool.map(prepare, work[first : first + at_once]))
+        while trials:
+            for name in serial:
+                trials[0].enter(name)
+            yield trials.pop(0).time(rounds)

@@ -5,9 +5,10 @@ Automatic choice is made per product, and its rules come from this table.
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from jaxplay.backends import cuda
 PRODUCTS = ("output", "input", "filter")
 _MICROSECONDS_PER_CALL = 300
 _MAX_REPEATS = 16
+_CASES_AT_ONCE = 14
+_SECONDS_PER_ROUND = 0.01
 
 
 def _square(
@@ -85,24 +88,35 @@ def _contender(name: str, case: Conv, product: str, sets: Sequence[Arrays]) -> C
     return Contender(lambda: compiled(sets), jax.block_until_ready, lambda: compiled(sets)[:1])
 
 
-def measure_products(case: Conv, names: Sequence[str], rounds: int) -> dict[str, dict[str, float]]:
-    """Microseconds, by product and implementation."""
+Prepared = dict[str, dict[str, Contender]]
+
+
+def prepare(case: Conv, names: Sequence[str]) -> tuple[Prepared, int]:
+    """Checked contenders by product and implementation, and the calls that each run makes."""
     sets = _repeated(case, random_inputs(case, "fwd"))
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        compiling = {
-            product: {name: pool.submit(_contender, name, case, product, sets) for name in names}
-            for product in PRODUCTS
-        }
-    times = {}
-    for product, futures in compiling.items():
-        contenders = {name: future.result() for name, future in futures.items()}
+    prepared = {p: {name: _contender(name, case, p, sets) for name in names} for p in PRODUCTS}
+    for product, contenders in prepared.items():
         wanted = contenders["lax.conv"].results()
         for name, contender in contenders.items():
             if not relative_error(contender.results(), wanted) <= 0.02:
                 raise RuntimeError(f"{name} is wrong on the {product} of {case.name}")
-        seconds = time_interleaved(contenders, rounds)
-        times[product] = {name: round(1e6 * s / len(sets), 1) for name, s in seconds.items()}
-    return times
+    return prepared, len(sets)
+
+
+def measure_products(
+    cases: Sequence[Conv], names: Sequence[str], rounds: int
+) -> Iterator[tuple[Conv, dict[str, dict[str, float]]]]:
+    """Microseconds, by product and implementation."""
+    for first in range(0, len(cases), _CASES_AT_ONCE):
+        batch = cases[first : first + _CASES_AT_ONCE]
+        with concurrent.futures.ThreadPoolExecutor(len(batch)) as pool:
+            ready = list(pool.map(functools.partial(prepare, names=names), batch))
+        for case, (prepared, calls) in zip(batch, ready):
+            times = {}
+            for product, contenders in prepared.items():
+                seconds = time_interleaved(contenders, rounds, _SECONDS_PER_ROUND)
+                times[product] = {name: round(1e6 * s / calls, 1) for name, s in seconds.items()}
+            yield case, times
 
 
 def main() -> None:
@@ -119,8 +133,9 @@ def main() -> None:
     run: dict[str, Any] = {"device": jax.devices()[0].device_kind, "microseconds": {}}
     print(f"{run['device']}. Microseconds: {' / '.join(names)}")
     print(f"{'':24}" + "".join(f"{product:>24}" for product in PRODUCTS))
-    for case in (c for c in MODELS + dense if c.dtype != "float32"):
-        times = run["microseconds"][case.name] = measure_products(case, names, options.rounds)
+    cases = [case for case in MODELS + dense if case.dtype != "float32"]
+    for case, times in measure_products(cases, names, options.rounds):
+        run["microseconds"][case.name] = times
         cells = (" / ".join(map(str, times[product].values())) for product in PRODUCTS)
         print(f"{case.name:24}" + "".join(f"{cell:>24}" for cell in cells), flush=True)
         if options.output:

@@ -137,7 +137,7 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
 
 def test_batch_heads_and_length_do_not_make_a_new_kernel():
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
-    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 65, 1), (7, 9001, 12)])
+    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 1000, 1), (7, 9001, 12)])
     assert first == second
 
 

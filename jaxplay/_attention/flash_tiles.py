@@ -56,6 +56,14 @@ def _changes_scores(call: Call) -> bool:
     return call.bias is not None or call.x.seeds is not None or call.spec.soft_cap is not None
 
 
+def _for_small_heads(call: Call) -> tuple[int, int, int, int]:
+    """Short sequences get a tile that they fill. Theirs end soon, so more queries load ahead."""
+    if 128 < call.keys <= 208:
+        return 2, 208, 3, 4
+    fills_three = round_up(call.queries, 192) <= 1.15 * round_up(call.queries, 128)
+    return 3 if fills_three else 2, 80 if call.keys <= 80 else 128, 3, 4
+
+
 def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int, int]]:
     size = max(call.head_size, call.value_size)
     plain = not (_changes_scores(call) or call.has_arrays)
@@ -63,7 +71,7 @@ def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int,
         first = [(1, 128, 3, 2), (1, 128, 2, 2)] if size <= 128 else []
         return [*first, (1, 64, 4, 2), (1, 64, 3, 1), (1, 64, 2, 1)]
     if size <= 64:
-        return [(3, 128, 3, 2)] if plain else [(2, 128, 3, 2), (2, 128, 2, 2)]
+        return [_for_small_heads(call)] if plain else [(2, 128, 3, 2), (2, 128, 2, 2)]
     if size <= 128:
         first = [(2, 160, 2, 2)] if plain and not call.masked else []
         first += [(2, 128, 2, 2)] if call.x.seeds is None else []

@@ -27,4 +27,7 @@ def warn_of_fallback(policy: Policy, choice: Choice) -> None:
     declined = {b: r for b, r in choice.reasons.items() if b not in dict(policy.disabled)}
     if declined:
         reasons = Choice("math", declined).describe_reasons()
-        warn_once(f"Attention runs on `math`, whose memory is quadratic in the length.{reasons}")
+        warn_once(
+            f"Attention runs on `math`, whose memory is quadratic in the length.{reasons}",
+            topic=repr(next(iter(declined.items()))),
+        )

@@ -20,7 +20,7 @@ VARIANTS = [
     ("efficient", jnp.bfloat16, 32, 32),
     ("efficient", jnp.bfloat16, 136, 136),
 ]
-TILES = (16, 64, 112, 128, 160, 192, 256, 384)
+TILES = (16, 64, 80, 112, 128, 160, 192, 208, 256, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
     1, 400
 )

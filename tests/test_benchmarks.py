@@ -1,0 +1,45 @@
+"""The benchmarks' own checks and tables, on tiny cases. No time is judged."""
+
+from unittest import mock
+
+import jax
+import pytest
+
+from benchmarks import attention, products, report
+from benchmarks.cases import Attention, Conv
+from benchmarks.measure import measure
+
+ATTENTION = Attention("tiny", "dense", 2, 16, 16, 4, 2, 8, causal=True, dtype="float32")
+CONV = Conv("small", "dense", 2, (9, 9), 4, 4, (3, 3), "float32")
+
+
+@pytest.fixture(autouse=True)
+def _rank_promotion_in_every_thread():
+    before = jax.config.jax_numpy_rank_promotion
+    jax.config.update("jax_numpy_rank_promotion", "allow")
+    yield
+    jax.config.update("jax_numpy_rank_promotion", before)
+
+
+def test_a_wrong_or_refusing_implementation_gets_no_time():
+    faulty = {
+        "unmasked": lambda case: jax.nn.dot_product_attention,
+        "refusing": lambda case: attention._refuse(case, "causal"),
+    }
+    work, names = [(ATTENTION, "train"), (CONV, "fwd")], ["jaxplay", "jax-xla", "lax.conv", *faulty]
+    with mock.patch.dict(attention.IMPLEMENTATIONS, faulty):
+        rows = list(measure(work, names, rounds=1, at_once=2))
+    results = rows[0]["results"]
+    assert "microseconds" in results["jax-xla"]
+    assert list(results["unmasked"]) == ["wrong"]
+    assert results["refusing"] == {"skipped": "UnsupportedError: causal"}
+    table = report.render({"device": "a CPU", "rows": rows, "compile_seconds": []})
+    assert "WRONG" in table
+    assert "### conv, dense, fwd" in table
+
+
+def test_each_product_is_timed():
+    ((_, times),) = products.measure_products([CONV], ["jaxplay-auto", "lax.conv"], rounds=1)
+    assert {product: len(each) for product, each in times.items()} == dict.fromkeys(
+        ["output", "input", "filter"], 2
+    )
