@@ -2,6 +2,7 @@ import contextlib
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # No test judges speed.
 
 import hypothesis
 import jax
@@ -33,6 +34,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("kernel"):
             item.add_marker(pytest.mark.gpu)
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))  # The longest.
 
 
 @pytest.fixture(autouse=True)

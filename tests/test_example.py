@@ -47,6 +47,7 @@ def test_it_explains_what_it_cannot_do(arguments, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("example")
 def test_the_kernels_give_the_loss_curve_of_xla(tmp_path):
     curves = {}
     for backend in ("kernels", "xla"):

@@ -14,7 +14,7 @@ import pytest
 import jaxplay
 from jaxplay._runtime import compile, device, extension
 from jaxplay.backends import cuda
-from tests.helpers import kernel_calls, lower_for_cuda, normal, on_cpu
+from tests.helpers import kernel_calls, lower_for_cuda, normal, on_cpu, training
 
 FLASH, MATH = cuda.SDPBackend.FLASH_ATTENTION, cuda.SDPBackend.MATH
 
@@ -85,6 +85,26 @@ def test_conv_reasons(hopper, caplog, x, w, options, reason):
             pytest.raises(jaxplay.BackendUnavailableError, match="implicit_gemm convolution"),
         ):
             jax.eval_shape(lambda *a: jaxplay.conv(*a, **options), x, w)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "products"),
+    [
+        ((256, 28, 28, 128), (3, 3, 128, 128), 1, ["filter_grad", "fwd", "input_grad"]),
+        ((256, 56, 56, 128), (3, 3, 128, 128), 2, ["filter_grad"]),
+        ((32, 28, 28, 512), (3, 3, 512, 512), 1, ["fwd", "input_grad"]),
+        ((128, 27, 27, 96), (5, 5, 96, 256), 1, []),
+    ],
+)
+def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, products):
+    def calls():
+        step = training(lambda *a: jaxplay.conv(*a, stride=stride, padding="SAME"))
+        return kernel_calls(lower_for_cuda(step, shaped(*x), shaped(*w)))
+
+    assert calls() == [f"jaxplay_conv_{product}" for product in products]
+    with jaxplay.deterministic():
+        assert len(calls()) == 3
 
 
 @pytest.mark.nvrtc

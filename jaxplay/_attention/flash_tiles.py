@@ -71,7 +71,11 @@ def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int,
         first = [(1, 128, 3, 2), (1, 128, 2, 2)] if size <= 128 else []
         return [*first, (1, 64, 4, 2), (1, 64, 3, 1), (1, 64, 2, 1)]
     if size <= 64:
-        return [_for_small_heads(call)] if plain else [(2, 128, 3, 2), (2, 128, 2, 2)]
+        if plain:
+            return [_for_small_heads(call)]
+        # A bias leaves each warp much to wait for, which more warps hide.
+        only_bias = call.x.seeds is None and call.spec.soft_cap is None and not call.has_arrays
+        return [(4, 64, 4, 3)] * only_bias + [(2, 128, 3, 4), (2, 128, 3, 2)]
     if size <= 128:
         first = [(2, 160, 2, 2)] if plain and not call.masked else []
         first += [(2, 128, 2, 2)] if call.x.seeds is None else []

@@ -23,6 +23,8 @@ _TARGETS = {
     Role.INPUT: "jaxplay_conv_input_grad",
     Role.FILTER: "jaxplay_conv_filter_grad",
 }
+# Below this, XLA's time goes to calling cuDNN.
+_SMALL_MULTIPLY_ADDS = 10**10
 
 
 def why_not(problem: Problem, policy: Policy) -> list[str]:
@@ -57,8 +59,17 @@ def why_not(problem: Problem, policy: Policy) -> list[str]:
 
 
 def why_slower(problem: Problem, policy: Policy) -> list[str]:
-    """Where automatic choice prefers XLA. docs/performance.md has the measurements."""
-    return []
+    """Where automatic choice prefers XLA, going by `python -m benchmarks.products`."""
+    if problem.groups > 1 or problem.inputs % PANEL or problem.outputs % PANEL:
+        return ["it measured faster than XLA only with no groups and channels in multiples of 64."]
+    windows = math.prod(problem.shape(Role.OUTPUT)[:-1])
+    if windows * math.prod(problem.shape(Role.FILTER)) < _SMALL_MULTIPLY_ADDS:
+        return []
+    if problem.role == Role.FILTER:
+        slower = problem.inputs * problem.outputs >= 512 * 512
+        return ["XLA measured faster on large filter gradients with this many channels."] * slower
+    slower = len(problem.axes) == 1 or any(axis.stride > 1 for axis in problem.axes)
+    return ["XLA measured faster on large convolutions that are strided or 1-D."] * slower
 
 
 def product(problem: Problem, policy: Policy, a: jax.Array, b: jax.Array) -> jax.Array:

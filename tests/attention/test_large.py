@@ -11,7 +11,8 @@ from jaxplay.backends import cuda
 from tests.attention.oracle import check_contract, inputs_of
 from tests.helpers import assert_close, random_on_device, training
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
+pytestmark = pytest.mark.gpu
+in_one_process = pytest.mark.xdist_group("large")  # Each needs much of the GPU's memory.
 kernels = pytest.mark.parametrize("backend", ["flash", "efficient"])
 
 
@@ -32,6 +33,7 @@ def test_more_than_a_grid_axis_holds(backend, shape):
     assert_close(step_on(backend)(*inputs), step_on("math")(*inputs), 1e-2)
 
 
+@in_one_process
 @kernels
 def test_more_than_2_to_the_31_elements(backend):
     inputs = random_on_device([(400, 10496, 4, 128), *[(400, 128, 4, 128)] * 2], jnp.bfloat16)
@@ -43,6 +45,7 @@ def test_more_than_2_to_the_31_elements(backend):
     assert_close(got, step_on("math")(*ends(inputs)), 1e-2)
 
 
+@in_one_process
 @kernels
 def test_training_at_length_131072_takes_linear_scratch(backend):
     step, scratch = step_on(backend, is_causal=True), []

@@ -19,11 +19,12 @@ struct alignas(16) BiasBuffer {
     constexpr int kRowLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
     const auto& bias = patch.problem.bias;
     const int first_key = TRANSPOSED ? patch.row(0).position : patch.column;
+    const i64 plane = bias.row_start(patch.batch, patch.head, 0);
     sync_warp();  // Every lane has read the previous patch.
     UNROLL for (int i = 0; i < kQueries; i += kWarp / kRowLanes) {
       const int row = i + lane_index() / kRowLanes;
       const Row query = TRANSPOSED ? Row{patch.head, patch.column + row} : patch.row(row);
-      const i64 start = bias.row_start(patch.batch, query.head, query.position);
+      const i64 start = plane + bias.offset(query.head - patch.head, query.position);
       UNROLL for (int j = 0; j < kChunks; j += kRowLanes) {
         const int key = (j + lane_index() % kRowLanes) * kChunkKeys;
         copy_chunk(address(row, key), bias.array,
@@ -39,16 +40,27 @@ struct alignas(16) BiasBuffer {
   DEVICE void add_to(Fragment<N>& scores, float factor) const {
     wait_copies<LATER>();
     sync_warp();
-    UNROLL for (int column = 0; column < N; column += 16) {
-      const Fragment<16> bias = read(column);
-      UNROLL for (int i = 0; i < bias.kSize; ++i) {
-        float& score = scores[column / 2 + i];
-        score = bias[i] == -kInfinity ? bias[i] : multiply_add(score, factor, bias[i]);
-      }
+    for_each_value([&](int i, float bias) { scores[i] = multiply_add(scores[i], factor, bias); });
+
+    // Looking for a NaN costs a quarter of what guarding each sum would.
+    float probes[2] = {};
+    UNROLL for (int i = 0; i < scores.kSize; i += 2) {
+      probes[i / 2 % 2] = multiply_add(scores[i], scores[i + 1], probes[i / 2 % 2]);
+    }
+    if (ballot(probes[0] != probes[0] || probes[1] != probes[1])) {
+      for_each_value([&](int i, float bias) { scores[i] = bias == -kInfinity ? bias : scores[i]; });
     }
   }
 
  private:
+  template <class Visit>
+  DEVICE void for_each_value(Visit visit) const {
+    UNROLL for (int column = 0; column < N; column += 16) {
+      const Fragment<16> bias = read(column);
+      UNROLL for (int i = 0; i < bias.kSize; ++i) visit(column / 2 + i, bias[i]);
+    }
+  }
+
   DEVICE u32 address(int query, int key) const {
     return shared_address(this) + query * kRowBytes + key * sizeof(Bias);
   }

@@ -29,7 +29,11 @@ struct Matrices {
 
   DEVICE i64 row_start(int batch, int head, int row) const {
     if (batches) batch = batches.load(batch);
-    return batch * batch_stride + head * head_stride + i64(smaller(row, rows - 1)) * columns;
+    return batch * batch_stride + offset(head, row);
+  }
+
+  DEVICE i64 offset(int head, int row) const {
+    return head * head_stride + i64(smaller(row, rows - 1)) * columns;
   }
 
   template <class Value = T>
