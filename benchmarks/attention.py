@@ -63,15 +63,14 @@ def _jaxplay(case: Attention) -> Function:
 
 
 def _jaxplay_with_mask_array(case: Attention) -> Function:
-    """The causal mask as Flax passes it. Its time includes writing and reading the array."""
+    """The causal mask as Flax passes it: an array, which is an argument of the compiled call."""
     if not case.causal or case.group != "dense":
         raise UnsupportedError("it is for the dense causal cases")
 
-    def attend(*arrays: jax.Array) -> jax.Array:
-        mask, _ = jax.lax.optimization_barrier((_dense_mask(case), arrays[0]))
+    def attend(mask: jax.Array, *arrays: jax.Array) -> jax.Array:
         return jaxplay.dot_product_attention(*arrays, mask=mask, implementation="flash")
 
-    return attend
+    return jax.tree_util.Partial(attend, jax.jit(_dense_mask, static_argnums=0)(case))
 
 
 def _jax_nn(implementation: str, case: Attention) -> Function:
@@ -190,8 +189,8 @@ def sample(case: Attention, results: Arrays) -> Arrays:
     return parts + [bias[:, -group:] for bias in results[4:]]
 
 
-def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Arrays, float]:
-    """The sampled results, and the relative error allowed."""
+def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Contender, float]:
+    """What gives the sampled results, and the relative error allowed."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
         logits = jnp.einsum("btnh,bsh->bnts", q, k[:, :, 0], precision="highest") * case.size**-0.5
@@ -207,4 +206,4 @@ def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Arrays, floa
 
     # Each library draws its own dropout mask, whose noise is sqrt(rate / (1 - rate)) of the signal.
     allowed = 0.02 + 1.25 * (case.dropout / (1 - case.dropout)) ** 0.5
-    return from_jax(attend, [sampled(arrays)], train).results(), allowed
+    return from_jax(attend, [sampled(arrays)], train), allowed

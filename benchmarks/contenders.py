@@ -24,19 +24,22 @@ class Contender:
 def from_jax(
     function: Callable[..., jax.Array], inputs: Sequence[Arrays], train: bool
 ) -> Contender:
-    """Each set of inputs ends with the output's cotangent."""
+    """Each set of inputs ends with the output's cotangent. A `Partial`'s arrays are arguments."""
+    if not isinstance(function, jax.tree_util.Partial):
+        function = jax.tree_util.Partial(function)
 
-    def one(*arrays: jax.Array) -> Arrays:
+    def one(function: Callable[..., jax.Array], arrays: Arrays) -> Arrays:
         if not train:
             return [function(*arrays[:-1])]
         output, pull_back = jax.vjp(function, *arrays[:-1])
         return [output, *pull_back(arrays[-1])]
 
-    compiled = jax.jit(lambda sets: [one(*arrays) for arrays in sets]).lower(inputs).compile()
+    every = jax.jit(lambda function, sets: [one(function, arrays) for arrays in sets])
+    compiled = every.lower(function, inputs).compile()
     return Contender(
-        run=lambda: compiled(inputs),
+        run=lambda: compiled(function, inputs),
         wait=jax.block_until_ready,
-        results=lambda: compiled(inputs)[0],
+        results=lambda: compiled(function, inputs)[0],
         scratch_bytes=compiled.memory_analysis().temp_size_in_bytes,
     )
 

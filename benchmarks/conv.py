@@ -112,7 +112,7 @@ def sample(case: Conv, results: Arrays) -> Arrays:
     return results
 
 
-def expected(case: Conv, arrays: Arrays, train: bool) -> tuple[Arrays, float]:
-    """XLA's results, and the relative error allowed."""
+def expected(case: Conv, arrays: Arrays, train: bool) -> tuple[Contender, float]:
+    """What gives XLA's results, and the relative error allowed."""
     function = _by_hand(case) if case.is_long else _lax(case)
-    return from_jax(function, [arrays], train).results(), 0.02
+    return from_jax(function, [arrays], train), 0.02

@@ -1,6 +1,7 @@
 """Checks and times the implementations of one case, interleaved."""
 
 import concurrent.futures
+import contextlib
 import functools
 import math
 import statistics
@@ -79,30 +80,40 @@ class Trial:
     def __init__(self, case: Case, mode: str) -> None:
         self.case, self.mode, self.operation = case, mode, OPERATIONS[case.operation]
         self.inputs = random_inputs(case, mode)
-        self.wanted, self.allowed = self.operation.expected(case, self.inputs[0], mode == "train")
-        self.sample = jax.jit(functools.partial(self.operation.sample, case))
+        self.expected, self.allowed = self.operation.expected(case, self.inputs[0], mode == "train")
         self.contenders: dict[str, Contender] = {}
         self.results: dict[str, dict[str, Any]] = {}
 
-    def enter(self, name: str) -> None:
-        """Compiles and checks an implementation."""
-        if name not in self.operation.IMPLEMENTATIONS:
-            return
+    @contextlib.contextmanager
+    def _skipping(self, name: str) -> Iterator[None]:
         try:
-            contender = self.operation.contender(name, self.case, self.inputs, self.mode == "train")
-            error = float(relative_error(self.sample(contender.results()), self.wanted))
+            yield
         except Exception as failure:  # Peers refuse a case with all sorts of exceptions.
             reason = " ".join(str(failure).split())[:160]
             self.results[name] = {"skipped": f"{type(failure).__name__}: {reason}"}
-            return
-        if error <= self.allowed:
-            self.contenders[name] = contender
-            self.results[name] = {"error": error, "scratch_bytes": contender.scratch_bytes}
-        else:
-            self.results[name] = {"wrong": f"relative error {error:.3g}"}
 
-    def time(self, rounds: int) -> dict[str, Any]:
-        for name, seconds in time_interleaved(self.contenders, rounds).items():
+    def compile(self, name: str) -> None:
+        if name in self.operation.IMPLEMENTATIONS:
+            self.results[name], train = {}, self.mode == "train"
+            with self._skipping(name):
+                self.contenders[name] = self.operation.contender(
+                    name, self.case, self.inputs, train
+                )
+
+    def _right_ones(self) -> dict[str, Contender]:
+        wanted, right = self.expected.results(), {}
+        judge = jax.jit(lambda a, b: relative_error(self.operation.sample(self.case, a), b))
+        for name, contender in self.contenders.items():
+            with self._skipping(name):
+                error = float(judge(contender.results(), wanted))
+                self.results[name] = {"wrong": f"relative error {error:.3g}"}
+                if error <= self.allowed:
+                    self.results[name] = {"error": error, "scratch_bytes": contender.scratch_bytes}
+                    right[name] = contender
+        return right
+
+    def check_and_time(self, rounds: int) -> dict[str, Any]:
+        for name, seconds in time_interleaved(self._right_ones(), rounds).items():
             self.results[name]["microseconds"] = round(1e6 * seconds / len(self.inputs), 1)
         return {
             "operation": self.case.operation,
@@ -117,14 +128,14 @@ class Trial:
 def measure(
     work: Sequence[tuple[Case, str]], names: Sequence[str], rounds: int, at_once: int
 ) -> Iterator[dict[str, Any]]:
-    """Compiling takes most of a run, so `at_once` trials compile together. Timing runs alone."""
-    # XLA keeps other work off the GPU while it autotunes. The other libraries do not.
+    """Compiling takes most of a run, so `at_once` trials compile together. Each runs alone."""
+    # XLA's autotuners take turns at the GPU. Those of other libraries do not.
     serial = [name for name in names if name.startswith(("torch", "tokamax"))]
 
     def prepare(case_and_mode: tuple[Case, str]) -> Trial:
         trial = Trial(*case_and_mode)
         for name in (name for name in names if name not in serial):
-            trial.enter(name)
+            trial.compile(name)
         return trial
 
     for first in range(0, len(work), at_once):
@@ -132,5 +143,5 @@ def measure(
             trials = list(pool.map(prepare, work[first : first + at_once]))
         while trials:
             for name in serial:
-                trials[0].enter(name)
-            yield trials.pop(0).time(rounds)
+                trials[0].compile(name)
+            yield trials.pop(0).check_and_time(rounds)

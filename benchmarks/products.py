@@ -92,15 +92,11 @@ Prepared = dict[str, dict[str, Contender]]
 
 
 def prepare(case: Conv, names: Sequence[str]) -> tuple[Prepared, int]:
-    """Checked contenders by product and implementation, and the calls that each run makes."""
+    """Contenders by product and implementation, and the calls that each run makes."""
     sets = _repeated(case, random_inputs(case, "fwd"))
-    prepared = {p: {name: _contender(name, case, p, sets) for name in names} for p in PRODUCTS}
-    for product, contenders in prepared.items():
-        wanted = contenders["lax.conv"].results()
-        for name, contender in contenders.items():
-            if not relative_error(contender.results(), wanted) <= 0.02:
-                raise RuntimeError(f"{name} is wrong on the {product} of {case.name}")
-    return prepared, len(sets)
+    return {p: {name: _contender(name, case, p, sets) for name in names} for p in PRODUCTS}, len(
+        sets
+    )
 
 
 def measure_products(
@@ -114,6 +110,10 @@ def measure_products(
         for case, (prepared, calls) in zip(batch, ready):
             times = {}
             for product, contenders in prepared.items():
+                wanted = contenders["lax.conv"].results()
+                for name, contender in contenders.items():
+                    if not relative_error(contender.results(), wanted) <= 0.02:
+                        raise RuntimeError(f"{name} is wrong on the {product} of {case.name}")
                 seconds = time_interleaved(contenders, rounds, _SECONDS_PER_ROUND)
                 times[product] = {name: round(1e6 * s / calls, 1) for name, s in seconds.items()}
             yield case, times

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ def run(*arguments, **environment):
         env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,
         text=True,
+        timeout=300,
     )
 
 
@@ -49,9 +51,13 @@ def test_it_explains_what_it_cannot_do(arguments, message):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("example")
 def test_the_kernels_give_the_loss_curve_of_xla(tmp_path):
-    curves = {}
-    for backend in ("kernels", "xla"):
-        done = run(f"--backend={backend}", "--steps=200", "--save-losses", tmp_path / backend)
+    def train(backend):
+        return run(f"--backend={backend}", "--steps=200", "--save-losses", tmp_path / backend)
+
+    backends, curves = ("kernels", "xla"), {}
+    with ThreadPoolExecutor() as pool:
+        runs = pool.map(train, backends)
+    for backend, done in zip(backends, runs):
         assert done.returncode == 0, done.stderr
         print(done.stdout)
         assert done.stdout.count("runs on flash") >= 2 or backend == "xla"

@@ -1,6 +1,7 @@
 """Sizes and placements that only a GPU can show."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 import jaxplay
 from jaxplay.backends import cuda
 from tests.attention.oracle import check_contract, inputs_of
-from tests.helpers import assert_close, random_on_device, training
+from tests.helpers import assert_close, normal, random_on_device, training
 
 pytestmark = pytest.mark.gpu
 in_one_process = pytest.mark.xdist_group("large")  # Each needs much of the GPU's memory.
@@ -60,6 +61,24 @@ def test_training_at_length_131072_takes_linear_scratch(backend):
     last = step_on("math", is_causal=True, query_offset=length - 64)
     wanted, (wanted_gradient, _, _) = last(inputs[0][:, -64:], *inputs[1:])
     assert_close([output[:, -64:], query_gradient[:, -64:]], [wanted, wanted_gradient], 2e-2)
+
+
+def test_threads_replay_long_programs_on_changing_inputs():
+    """XLA turns a run of calls into a CUDA graph. With changing inputs, a launch that is lost or
+    out of order cannot hide behind what the previous run left in memory."""
+
+    def work(thread):
+        shapes = [(4, 2048 + thread, 8, 40), *[(4, 77, 8, 40)] * 2]
+        arrays = normal(shapes * 4, jnp.bfloat16, seed=thread)
+        sets = [jax.device_put(arrays[i : i + 3]) for i in range(0, 12, 3)]
+        step = step_on("flash", is_causal=bool(thread % 2), query_offset=0)
+        program = jax.jit(lambda sets: [step(*inputs) for inputs in sets])
+        got = [program(sets[turn % 4 :] + sets[: turn % 4])[-(turn % 4)] for turn in range(24)]
+        for each in got:
+            assert_close(each, step(*sets[0]), 1e-3)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
 
 
 def test_a_decoding_loop_does_not_copy_a_donated_cache():
