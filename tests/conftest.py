@@ -2,7 +2,6 @@ import contextlib
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # No test judges speed.
 
 import hypothesis
 import jax
