@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--emulate"):
         jax.config.update("jax_platforms", "cpu")
+        # The arrays are so small that optimising costs more time than it saves.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,10 @@ def on_kernel(*values, **keywords):
     return pytest.param(*values, marks=pytest.mark.kernel, **keywords)
 
 
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
 def normal(shapes, dtype, seed=0):
     generator = np.random.default_rng(seed)
     return [generator.standard_normal(shape).astype(dtype) for shape in shapes]

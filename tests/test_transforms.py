@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxplay
-from tests.helpers import assert_close, normal, on_kernel
+from tests.helpers import assert_close, normal, on_gpu, on_kernel
 
 
 def plain_attention(q, k, v):
@@ -47,7 +47,7 @@ class Operation:
 
 
 @pytest.fixture(
-    params=["math", on_kernel("flash"), on_kernel("efficient"), "xla", on_kernel("implicit_gemm")]
+    params=["math", on_kernel("flash"), on_gpu("efficient"), "xla", on_kernel("implicit_gemm")]
 )
 def operation(request):
     backend = request.param

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxplay
 from jaxplay.backends import cuda
 from tests.attention.oracle import Formula, check_contract, inputs_of
-from tests.helpers import on_kernel
+from tests.helpers import on_gpu, on_kernel
 
 CAN_USE = {
     "flash": cuda.can_use_flash_attention,
@@ -51,7 +51,7 @@ def check_answer(backend, inputs, options):
 
 @pytest.mark.parametrize(
     "backend",
-    [on_kernel("flash"), on_kernel("efficient"), pytest.param("cudnn", marks=pytest.mark.gpu)],
+    [on_kernel("flash"), on_kernel("efficient"), on_gpu("cudnn")],
 )
 @settings(max_examples=14)
 @given(

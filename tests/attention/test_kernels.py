@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxplay._runtime import device
 from tests.attention.oracle import check_contract, inputs_of
-
-pytestmark = pytest.mark.kernel
+from tests.helpers import on_gpu, on_kernel
 
 # (back end, type, head size, value size). Together they take every branch on a kernel's sizes.
 VARIANTS = [
@@ -18,8 +18,8 @@ VARIANTS = [
     ("flash", jnp.bfloat16, 192, 128),
     ("flash", np.float16, 256, 256),
     ("efficient", jnp.bfloat16, 32, 32),
-    ("efficient", jnp.bfloat16, 136, 136),
 ]
+STREAMED = ("efficient", jnp.bfloat16, 136, 136)  # Slow on the emulator.
 TILES = (16, 64, 80, 112, 128, 160, 192, 208, 256, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
     1, 400
@@ -51,7 +51,7 @@ def calls(draw):
     return sizes, options
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
+@pytest.mark.parametrize("variant", [*map(on_kernel, VARIANTS), on_gpu(STREAMED)], ids=variant_id)
 @settings(max_examples=12)
 @given(call=calls())
 def test_random_calls(variant, call):
@@ -60,16 +60,19 @@ def test_random_calls(variant, call):
     check_contract(backend, inputs_of(dtype, size=size, value_size=value_size, **sizes), options)
 
 
+@pytest.mark.kernel
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
+@pytest.mark.parametrize("variant", [*VARIANTS, STREAMED], ids=variant_id)
 def test_ragged_causal_tiles(variant):
     backend, dtype, size, value_size = variant
     inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
     check_contract(backend, inputs, {"is_causal": True})
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("size", [32, 128, 256])
 def test_more_tiles_than_multiprocessors(size, causal):
-    inputs = inputs_of(jnp.bfloat16, 5, 130, 130, heads=29, key_heads=29, size=size)
+    heads = device.current_device().multiprocessors // 5 + 3
+    inputs = inputs_of(jnp.bfloat16, 5, 130, 130, heads=heads, key_heads=heads, size=size)
     check_contract("flash", inputs, {"is_causal": causal})
