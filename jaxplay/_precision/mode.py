@@ -8,7 +8,7 @@ from jax import lax
 
 def resolve_precision(precision: Any) -> lax.Precision:
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return max(map(resolve_precision, precision), key=lambda each: each.value)
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
