@@ -25,6 +25,7 @@ FAULTS = [  # In the order of faults.cuh.
     "no wait for store",
     "no store",
     "divergent shuffle",
+    "product before wait",
 ]
 (X,) = normal([(16, 64)], np.float16)
 
@@ -67,6 +68,7 @@ def test_what_is_not_waited_for_or_never_written_is_wrong(fault):
         ({"fault": "shared past end"}, "shared access out of bounds"),
         ({"fault": "wrong byte count"}, "deadlock.*waits for an mbarrier"),
         ({"fault": "divergent shuffle"}, "deadlock.*waits for its warp"),
+        ({"fault": "product before wait"}, "an operand of wgmma changes"),
         ({"fault": "no fence"}, "without a fence"),
         ({"fault": "no wait for store"}, "exits before its bulk stores"),
         ({"shared_bytes": 228 * 1024}, "too much shared memory"),

@@ -1,6 +1,7 @@
 // A kernel that doubles a 16 x 64 matrix through shared memory, with one fault to choose.
 #pragma once
 
+#include "common/multiply.cuh"
 #include "common/outbox.cuh"
 #include "common/ring.cuh"
 
@@ -15,6 +16,7 @@ enum Fault {
   kNoWaitForStore,
   kNoStore,
   kDivergentShuffle,
+  kProductBeforeWait,
 };
 
 template <class Config>
@@ -40,7 +42,13 @@ struct Faulty {
       shared.tile.load(arguments.input_tile, barrier, 0, 0, 0, 0);
     }
     sync_warp();
+    Fragment<16> square;
+    if (kFault == kProductBeforeWait) {
+      multiply<Float16, 16>(square, shared.tile.rows(), shared.tile.rows(), false);
+      commit_products();
+    }
     if (kFault != kNoWaitForLoad) shared.ring.wait({});
+    finish_products<0>(square);
 
     for (int i = lane_index(); i < 16 * 32; i += kWarp) {
       const u32 address = shared.tile.panel(0) + 4 * i;

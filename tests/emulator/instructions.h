@@ -17,6 +17,7 @@ struct Product {
   u64 a, b;
   int columns;
   bool bfloat16, transpose_a, transpose_b, add;
+  u64 sample = 0;  // Of its operands in shared memory, when it was issued.
 };
 
 // threads.cc

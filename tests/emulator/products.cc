@@ -29,12 +29,29 @@ inline float Decode(u16 bits, bool bfloat16) {
   return bfloat16 ? std::bit_cast<float>(u32(bits) << 16) : kFloat16[bits];
 }
 
+u32 Field(u64 descriptor, int bit) { return u32(descriptor >> bit & 0x3fff) * kChunk; }
+
+// The first bytes of what a warp reads. The GPU may read at any time between issue and wait, so
+// they must stay the same.
+u64 Sample(const Product& product, int warp_in_group) {
+  auto bytes_at = [](u32 address) {
+    u64 bytes;
+    LoadShared(Swizzled(address, 128), &bytes, sizeof bytes, sizeof bytes);
+    return bytes;
+  };
+  const u64 of_b = bytes_at(Field(product.b, 0));
+  if (product.a_registers) return of_b;
+  const int row = kRows * warp_in_group;
+  const u32 offset = product.transpose_a ? 2 * row : row / 8 * Field(product.a, 32);
+  return 3 * of_b + bytes_at(Field(product.a, 0) + offset);
+}
+
 // Fills matrix[depth][i] for `count` rows or columns of an operand, from `first` on.
 void ReadOperand(u64 descriptor, bool transposed, bool bfloat16, int first, int count,
                  float (&matrix)[kDepth][kMaxColumns]) {
   if (descriptor >> 62 != 1) Fail("only wgmma's 128-byte swizzle is emulated");
-  auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * kChunk; };
-  const u32 start = field(0), leading = field(16), stride = field(32);
+  const u32 start = Field(descriptor, 0);
+  const u32 leading = Field(descriptor, 16), stride = Field(descriptor, 32);
   auto chunk = [](u32 address) {
     return reinterpret_cast<const u16*>(AsyncRead(Swizzled(address, 128), kChunk));
   };
@@ -57,6 +74,9 @@ void ReadOperand(u64 descriptor, bool transposed, bool bfloat16, int first, int 
 void Execute(const Product* (&lanes)[kWarp], int warp_in_group) {
   const Product& product = *lanes[0];
   if (product.columns % 8 || product.columns > kMaxColumns) Fail("illegal wgmma shape");
+  if (product.sample != Sample(product, warp_in_group)) {
+    Fail("an operand of wgmma changes between its issue and its wait");
+  }
   static thread_local float a[kDepth][kMaxColumns], b[kDepth][kMaxColumns];
   for (int lane = 0; lane < kWarp; ++lane) {
     const Product& own = *lanes[lane];
@@ -153,7 +173,12 @@ void Mma(float* d, const u32* a, const u32* b, Format format) {
   std::memcpy(d, own + 6, 4 * sizeof(float));
 }
 
-void IssueProduct(const Product& product) { CurrentThread().products.open.push_back(product); }
+void IssueProduct(const Product& product) {
+  Thread& thread = CurrentThread();
+  Product& issued = thread.products.open.emplace_back(product);
+  if (thread.index % kWarp == 0) issued.sample = Sample(product, thread.index / kWarp % 4);
+}
+
 void CommitProducts() { CurrentThread().products.Commit(); }
 
 void WaitProducts(int pending) {
