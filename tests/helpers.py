@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -14,6 +15,14 @@ def on_kernel(*values, **keywords):
 
 def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def normal(shapes, dtype, seed=0):
@@ -54,7 +63,7 @@ def assert_as_accurate(got, exact, plain, names, dtype):
     """Each result errs by at most twice what plain `jnp` does in the same type, in the mean, and
     by three times at its worst element. One rounding of the result is allowed on top, because a
     tiny plain run may be exact by luck."""
-    rounding = float(jax.numpy.finfo(dtype).eps)
+    rounding = float(jnp.finfo(dtype).eps)
     assert len(got) == len(exact) == len(plain) == len(names)
     for name, ours, truth, theirs in zip(names, got, exact, plain):
         assert ours.shape == truth.shape, name

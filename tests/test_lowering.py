@@ -15,16 +15,12 @@ import jaxplay
 from jaxplay._conv import tiles
 from jaxplay._runtime import compile, device
 from jaxplay.backends import cuda
-from tests.helpers import kernel_calls, lower_for_cuda, training
+from tests.helpers import kernel_calls, lower_for_cuda, shaped, training
 
 pytestmark = pytest.mark.nvrtc
 
 ATTENTION_CALLS = ["jaxplay_attention_bwd", "jaxplay_attention_fwd"]
 CONV_CALLS = ["jaxplay_conv_filter_grad", "jaxplay_conv_fwd", "jaxplay_conv_input_grad"]
-
-
-def half(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def conv(x, w, **options):
@@ -68,7 +64,7 @@ def assert_compile_cleanly(kernels):
 )
 def test_attention_kernels_have_no_spills_or_serialised_products(size, causal):
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=causal))
-    assert_compile_cleanly(kernels_of(step, *[half(2, 512, 4, size)] * 3))
+    assert_compile_cleanly(kernels_of(step, *[shaped(2, 512, 4, size)] * 3))
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)], ids=str)
@@ -81,7 +77,7 @@ def test_efficient_attention_compiles_for_other_chips(capability):
 
     widest = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 99, 2, 512), (99, 99)]]
     with cuda.assume_device(capability):
-        kernels = kernels_of(training(jaxplay.dot_product_attention), *[half(2, 99, 4, 64)] * 3)
+        kernels = kernels_of(training(jaxplay.dot_product_attention), *[shaped(2, 99, 4, 64)] * 3)
         kernels |= kernels_of(training(everything), *widest)
         room = device.current_device().shared_bytes
     assert len(kernels) == 6
@@ -131,13 +127,13 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
         rank, stride = 3 - index % 3, 2 - index // len(tiles.GEMM_SHAPES)
         with mock.patch.multiple(tiles, GEMM_SHAPES=[gemm], FILTER_SHAPES=[shape]):
             step = training(lambda x, w, stride=stride: conv(x, w, stride=stride))
-            kernels |= kernels_of(step, half(2, *[9] * rank, 64), half(*[3] * rank, 64, 64))
+            kernels |= kernels_of(step, shaped(2, *[9] * rank, 64), shaped(*[3] * rank, 64, 64))
     assert_compile_cleanly(kernels)
 
 
 def test_batch_heads_and_length_do_not_make_a_new_kernel():
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
-    first, second = (kernels_of(step, *[half(*s, 64)] * 3) for s in [(1, 1000, 1), (7, 9001, 12)])
+    first, second = (kernels_of(step, *[shaped(*s, 64)] * 3) for s in [(1, 1000, 1), (7, 9001, 12)])
     assert first == second
 
 
@@ -145,7 +141,7 @@ def test_a_growing_cache_needs_no_kernel_but_those_of_decoding():
     def decode(k):
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
-    kernels = set().union(*(kernels_of(decode, half(1, 3**n, 4, 64)) for n in range(12)))
+    kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, 64)) for n in range(12)))
     assert sorted(kernel.template for kernel in kernels) == ["FlashForward", "FlashMerge"]
 
 
@@ -156,13 +152,13 @@ def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():
 
         return jax.lax.scan(layer, q, windows)[0]
 
-    lowered = lower_for_cuda(layers, half(1, 300, 2, 64), np.array([16, 300, 16], np.int32))
+    lowered = lower_for_cuda(layers, shaped(1, 300, 2, 64), np.array([16, 300, 16], np.int32))
     assert kernel_calls(lowered) == ["jaxplay_attention_fwd"]
 
 
 def test_attention_gradient_is_one_call_each_way_and_nothing_else():
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
-    lowered = lower_for_cuda(step, *[half(2, 300, 4, 64)] * 3)
+    lowered = lower_for_cuda(step, *[shaped(2, 300, 4, 64)] * 3)
     assert kernel_calls(lowered) == ATTENTION_CALLS
     assert not re.search("dot_general|exponential|300x300", lowered.as_text())
 
@@ -171,7 +167,7 @@ def test_attention_gradient_is_one_call_each_way_and_nothing_else():
 def test_naming_the_results_keeps_checkpoint_from_running_the_forward_again(saved):
     policy = jax.checkpoint_policies.save_only_these_names(*["jaxplay_attention"] * saved)
     step = training(jax.checkpoint(jaxplay.dot_product_attention, policy=policy))
-    calls = kernel_calls(lower_for_cuda(step, *[half(2, 300, 4, 64)] * 3))
+    calls = kernel_calls(lower_for_cuda(step, *[shaped(2, 300, 4, 64)] * 3))
     assert calls == ATTENTION_CALLS + ["jaxplay_attention_fwd"] * (not saved)
 
 
@@ -182,14 +178,14 @@ def test_conv_gradient_is_one_call_per_product(axes):
     if axes:
         shapes = [s if axis is None else (3, *s) for s, axis in zip(shapes, axes)]
         step = jax.vmap(step, axes)
-    lowered = lower_for_cuda(step, *(half(*shape) for shape in shapes))
+    lowered = lower_for_cuda(step, *(shaped(*shape) for shape in shapes))
     assert kernel_calls(lowered) == CONV_CALLS
     assert "convolution" not in lowered.as_text()
 
 
 def test_an_unwanted_gradient_is_not_computed():
     step = jax.grad(lambda x, w: conv(x, w).astype(np.float32).sum(), 1)
-    lowered = lower_for_cuda(step, half(2, 20, 64), half(3, 64, 64))
+    lowered = lower_for_cuda(step, shaped(2, 20, 64), shaped(3, 64, 64))
     assert kernel_calls(lowered) == ["jaxplay_conv_filter_grad"]
 
 
@@ -201,7 +197,7 @@ def test_code_for_a_cpu_runs_the_reference():
 
 
 def test_a_changed_setting_is_not_served_from_the_cache():
-    attend, q = jax.jit(lambda q: jaxplay.dot_product_attention(q, q, q)), half(1, 8, 1, 64)
+    attend, q = jax.jit(lambda q: jaxplay.dot_product_attention(q, q, q)), shaped(1, 8, 1, 64)
 
     def calls():
         return kernel_calls(attend.trace(q).lower(lowering_platforms=("cuda",)))

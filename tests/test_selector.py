@@ -14,13 +14,9 @@ import pytest
 import jaxplay
 from jaxplay._runtime import compile, device, extension
 from jaxplay.backends import cuda
-from tests.helpers import kernel_calls, lower_for_cuda, normal, on_cpu, training
+from tests.helpers import kernel_calls, lower_for_cuda, normal, on_cpu, shaped, training
 
 FLASH, MATH = cuda.SDPBackend.FLASH_ATTENTION, cuda.SDPBackend.MATH
-
-
-def shaped(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 Q, X, W = shaped(2, 4, 128, 64), shaped(8, 32, 32, 64), shaped(3, 3, 64, 64)

@@ -11,6 +11,7 @@ import jaxplay
 from tests.helpers import assert_as_accurate, normal, on_cpu, on_kernel, with_gradients
 
 backends = pytest.mark.parametrize("backend", ["math", on_kernel("flash"), on_kernel("efficient")])
+kernels = pytest.mark.parametrize("backend", ["flash", "efficient"])
 
 
 def visibility(shape, options):

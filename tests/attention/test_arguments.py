@@ -7,17 +7,13 @@ import pytest
 
 import jaxplay
 from tests.attention.oracle import dropout_factors, inputs_of
-from tests.helpers import assert_close, normal, on_cpu
+from tests.helpers import assert_close, normal, on_cpu, ones
 
 
 @pytest.fixture(autouse=True)
 def _on_cpu():
     with on_cpu():
         yield
-
-
-def ones(*shape, dtype=np.float32):
-    return np.ones(shape, dtype)
 
 
 GOOD = {"query": ones(2, 5, 4, 8), "key": ones(2, 7, 2, 8), "value": ones(2, 7, 2, 8)}

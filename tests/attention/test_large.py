@@ -9,12 +9,11 @@ import pytest
 
 import jaxplay
 from jaxplay.backends import cuda
-from tests.attention.oracle import check_contract, inputs_of
+from tests.attention.oracle import check_contract, inputs_of, kernels
 from tests.helpers import assert_close, normal, random_on_device, training
 
 pytestmark = pytest.mark.gpu
 in_one_process = pytest.mark.xdist_group("large")  # Each needs much of the GPU's memory.
-kernels = pytest.mark.parametrize("backend", ["flash", "efficient"])
 
 
 def step_on(backend, **options):

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import jaxplay
-from tests.attention.oracle import backends, check_contract, inputs_of
+from tests.attention.oracle import backends, check_contract, inputs_of, kernels
 from tests.helpers import assert_close, normal, with_gradients
-
-kernels = pytest.mark.parametrize("backend", ["flash", "efficient"])
 
 T, S = 150, 290
 RANDOM = np.random.default_rng(3)

@@ -13,7 +13,7 @@ from jax import lax
 import jaxplay
 from jaxplay.backends import cuda
 from tests.conv.oracle import check_contract, exact
-from tests.helpers import assert_close, normal, on_cpu, with_gradients
+from tests.helpers import assert_close, normal, on_cpu, ones, with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +23,6 @@ def _on_cpu(request):
     else:
         with on_cpu():
             yield
-
-
-def ones(*shape, dtype=np.float32):
-    return np.ones(shape, dtype)
 
 
 @pytest.mark.parametrize(
