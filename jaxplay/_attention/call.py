@@ -29,6 +29,9 @@ class Call:
         self.batch_shape, self.batch = tuple(batch), math.prod(batch)
         self.group = self.heads // self.key_heads
         self.has_arrays = x.mask is not None or x.query_segments is not None
+        # These options need registers of their own.
+        changes_scores = any(each is not None for each in (x.bias, x.seeds, spec.soft_cap))
+        self.is_plain = not (changes_scores or self.has_arrays)
         self.masked = spec.bounds != (None, None) or x.band is not None or self.has_arrays
 
         # XLA is asked for the caller's layout, so a transpose before the call costs nothing.

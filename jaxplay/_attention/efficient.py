@@ -48,6 +48,7 @@ class _EfficientCall(Call):
         sizes = (self.head_size, self.value_size)
         self.streamed = max(sizes) > _SLICE
         self.widths = [_SLICE if self.streamed else round_up(size, 16) for size in sizes]
+        self.half_room = self.device.shared_bytes // 2 - 1024
         self.exact = (
             x.query.dtype == np.float32 and policy.arithmetic.precision == lax.Precision.HIGHEST
         )
@@ -72,11 +73,27 @@ class _EfficientCall(Call):
             for columns in (64, 32, 16)
             if columns == 16 or sums + per_column * columns <= (224 if self.exact else 320)
         ]
-        # Two blocks to a multiprocessor hide each other's waits.
         room = self.device.shared_bytes
+        if (
+            kind == "forward"
+            and self.gains_from_large_blocks
+            and self.shared_bytes(kind, 8, 64) <= room
+        ):
+            return 8, 64
+        # Two blocks to a multiprocessor hide each other's waits.
         fitting = [each for each in candidates if self.shared_bytes(kind, *each) <= room]
-        paired = [each for each in fitting if self.shared_bytes(kind, *each) <= room // 2 - 1024]
+        paired = [each for each in fitting if self.shared_bytes(kind, *each) <= self.half_room]
         return next((each for each in paired if each >= (4, 32)), fitting[0])
+
+    @property
+    def gains_from_large_blocks(self) -> bool:
+        """A block rounds every TF32 tile that it loads, and more warps share that work."""
+        tiles = ceil_div(self.queries, 128)
+        rounds = self.query.dtype == np.float32 and not (self.exact or self.streamed)
+        filled = 128 * tiles <= 1.15 * round_up(self.queries, 64)
+        return (
+            rounds and filled and self.batch * self.heads * tiles >= 2 * self.device.multiprocessors
+        )
 
     def positions(self, buffer: Buffer) -> Struct:
         return {
@@ -111,9 +128,13 @@ class _EfficientCall(Call):
             "of_keys": of_keys,
         }
         name = "forward" if kind == "forward" else "backward"
+        shared_bytes = self.shared_bytes(kind, warps, columns)
         if name == "backward":
             config["has_sinks"] = False  # It finds them in the log-sum-exp.
-        shared_bytes = self.shared_bytes(kind, warps, columns)
+        else:
+            # Registers for two large blocks, if the kernel can do with so few.
+            lean = self.is_plain and self.widths[1] <= 64 and shared_bytes <= self.half_room
+            config["resident_blocks"] = 2 if warps == 8 and lean else 1
         block = {
             "head_pair": pair(self.query, self.key),
             "value_pair": pair(cotangent, self.value),

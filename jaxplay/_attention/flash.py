@@ -63,6 +63,13 @@ class _FlashCall(Call):
         sizes, strides = (size, rows, length + 1, heads, batch), (position, position, head, example)
         return TensorMap(buffer, sizes, strides, (PANEL, rows, 1, 1, 1), start=-rows * position)
 
+    def bias_map(self, rows: int) -> TensorMap:
+        assert self.bias is not None
+        *batch, heads, queries, keys = self.bias.shape
+        sizes = (keys, queries, heads, math.prod(batch))
+        strides = [math.prod(sizes[:axis]) for axis in (1, 2, 3)]
+        return TensorMap(self.plan.operand(self.bias), sizes, strides, (PANEL, rows, 1, 1))
+
     def schedule(
         self, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None
     ) -> Struct:
@@ -136,6 +143,7 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
             "key": call.tensor_map(call.key, tiles.keys),
             "value": call.positions_map(call.value, tiles.keys),
             "output": call.tensor_map(output, 16),
+            "bias": call.bias_map(height) if tiles.staged_bias else call.tensor_map(output, 16),
             "problem": call.problem(height, tiles.keys, packed_heads=packed),
             "schedule": call.schedule(heads, query_tiles * parts, head_bytes, counter),
             "log_sum_exps": log_sum_exps,

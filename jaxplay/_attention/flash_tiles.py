@@ -1,6 +1,9 @@
 """Picks the tiles of the `flash` kernels: the first on a list that fits in shared memory."""
 
 import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
 
 from jaxplay._attention.call import Call
 from jaxplay._runtime.integers import ceil_div, round_up
@@ -15,6 +18,7 @@ class ForwardTiles:
     keys: int
     stages: int
     query_stages: int
+    staged_bias: bool = False  # TMA loads it with the keys.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +34,13 @@ def _row_bytes(size: int, multiple: int = PANEL) -> int:
 
 def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
     head, value = _row_bytes(call.head_size), _row_bytes(call.value_size)
+    bias = 4 * tiles.warpgroups * call.bias_buffer_bytes(tiles.keys, transposed=False)
+    if tiles.staged_bias:
+        bias = tiles.stages * 64 * tiles.warpgroups * _row_bytes(tiles.keys)
     return (
         tiles.query_stages * 64 * tiles.warpgroups * max(head, value)
         + tiles.stages * tiles.keys * (head + value)
-        + 4 * tiles.warpgroups * call.bias_buffer_bytes(tiles.keys, transposed=False)
+        + bias
     )
 
 
@@ -51,9 +58,12 @@ def _backward_bytes(call: Call, tiles: BackwardTiles) -> int:
     )
 
 
-def _changes_scores(call: Call) -> bool:
-    """These options need registers of their own."""
-    return call.bias is not None or call.x.seeds is not None or call.spec.soft_cap is not None
+def _can_stage_bias(call: Call) -> bool:
+    """TMA cannot repeat a row or a column that is shared."""
+    bias = call.x.bias
+    if bias is None or bias.dtype not in (jnp.float16, jnp.bfloat16):
+        return False
+    return bias.shape[-2:] == (call.queries, call.keys)
 
 
 def _for_small_heads(call: Call) -> tuple[int, int, int, int]:
@@ -61,27 +71,27 @@ def _for_small_heads(call: Call) -> tuple[int, int, int, int]:
     if 128 < call.keys <= 208:
         return 2, 208, 3, 4
     fills_three = round_up(call.queries, 192) <= 1.15 * round_up(call.queries, 128)
-    return 3 if fills_three else 2, 80 if call.keys <= 80 else 128, 3, 4
+    keys = 80 if call.keys <= 80 else 96 if 256 < call.keys <= 288 else 128
+    return 3 if fills_three else 2, keys, 3, 4
 
 
-def _forward_candidates(call: Call, decoding: bool) -> list[tuple[int, int, int, int]]:
+def _forward_candidates(call: Call, decoding: bool) -> list[tuple[Any, ...]]:
     size = max(call.head_size, call.value_size)
-    plain = not (_changes_scores(call) or call.has_arrays)
     if decoding:
-        first = [(1, 128, 3, 2), (1, 128, 2, 2)] if size <= 128 else []
+        first = [(1, 128, 3 if size <= 64 else 2, 2)] * (size <= 128)
         return [*first, (1, 64, 4, 2), (1, 64, 3, 1), (1, 64, 2, 1)]
     if size <= 64:
-        if plain:
+        if call.is_plain:
             return [_for_small_heads(call)]
         # A bias leaves each warp much to wait for, which more warps hide.
         only_bias = call.x.seeds is None and call.spec.soft_cap is None and not call.has_arrays
-        return [(4, 64, 4, 3)] * only_bias + [(2, 128, 3, 4), (2, 128, 3, 2)]
+        many_warps = (4, 64, 3, 2, True) if _can_stage_bias(call) else (4, 64, 4, 3)
+        return [many_warps] * only_bias + [(2, 128, 3, 4), (2, 128, 3, 2)]
     if size <= 128:
-        first = [(2, 160, 2, 2)] if plain and not call.masked else []
-        first += [(2, 128, 2, 2)] if call.x.seeds is None else []
+        first = [(2, 128, 2, 2)] if call.x.seeds is None else []
         return [*first, (2, 96, 2, 2), (2, 64, 2, 2)]
     if size <= 192:
-        return [(2, 112 if plain else 96, 2, 1), (2, 64, 2, 1)]
+        return [(2, 96, 2, 2), (2, 112 if call.is_plain else 96, 2, 1), (2, 64, 2, 1)]
     return [(2, 64, 2, 1), (2, 32, 2, 1)]
 
 
@@ -95,8 +105,17 @@ def _backward_candidates(call: Call) -> list[tuple[int, int, int]]:
     size = max(call.head_size, call.value_size)
     wide = [(64, 64, 2), (64, 64, 1)]
     if size <= 64:
-        return [(64, 128, 3)] if _changes_scores(call) or call.has_arrays else [(128, 128, 2)]
-    return [(64, 128, 3), (64, 128, 2), *wide] if size <= 128 else wide
+        if not call.is_plain:
+            return [(64, 128, 3)]
+        wastes_less = round_up(call.queries, 96) <= 0.75 * round_up(call.queries, 128)
+        return [(96, 128, 3) if wastes_less else (128, 128, 2)]
+    if size <= 128:
+        return [(64, 128, 3), (64, 128, 2), *wide]
+    # Twice the keys halve the additions to the query gradient, which bound the wide tiles. Fewer
+    # queries make room for their sums.
+    head, value = (round_up(each, 16) for each in (call.head_size, call.value_size))
+    fits = call.is_plain and 128 < head <= 192 and head + value <= 320
+    return [(48, 128, 2)] * fits + wide
 
 
 def backward_tiles(call: Call) -> BackwardTiles:

@@ -29,16 +29,39 @@ def test_every_broadcast_of_the_bias(backend, shared):
     check_contract(backend, inputs, {})
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "leading", [(1, 1), (2, 1), pytest.param((1, 4), marks=pytest.mark.sanitize), (2, 4)], ids=str
+)
+def test_a_16_bit_bias_over_several_tiles(leading):
+    """`flash` loads such a bias with the keys."""
+    (bias,) = normal([(*leading, 300, 267)], jnp.bfloat16)
+    inputs = inputs_of(jnp.bfloat16, queries=300, keys=267) | {"bias": bias}
+    check_contract("flash", inputs, {"local_window_size": (200, None)})
+
+
 @backends
-def test_a_bias_and_a_mask_that_some_batch_axes_share(backend):
+@pytest.mark.parametrize("slope", [0.5, -0.5])
+def test_a_bias_that_climbs_from_far_below_to_far_above(backend, slope):
+    """The softmax's reference moves at every tile, or never, and through both of its ranges."""
+    bias = np.broadcast_to(slope * np.arange(-200, 200, dtype=np.float32), (70, 400))
+    inputs = inputs_of(jnp.bfloat16, keys=400) | {
+        "bias": bias - 3 * np.arange(70, dtype="f")[:, None]
+    }
+    check_contract(backend, inputs, {})
+
+
+@backends
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_bias_and_a_mask_that_some_batch_axes_share(backend, masked):
     shapes = [(2, 3, 70, 2, 32)] * 3 + [(2, 1, 2, 70, 70), (3, 1, 70, 70)]
     q, k, v, bias, noise = normal(shapes, jnp.bfloat16)
+    mask = noise < 1 if masked else None
 
     def attend(q, k, v, bias):
-        return jaxplay.dot_product_attention(q, k, v, bias, noise < 1, implementation=backend)
+        return jaxplay.dot_product_attention(q, k, v, bias, mask, implementation=backend)
 
     def looped(q, k, v, bias):
-        mask = noise < 1
         rows = zip(q, k, v, bias)
         return jnp.stack(
             [jaxplay.dot_product_attention(*x, mask, implementation="math") for x in rows]
@@ -67,6 +90,7 @@ HIDING = {
     "causal": {"is_causal": True},
     "mask": {"mask": np.tri(70, dtype=bool)},
     "bias": {"bias": np.where(np.tri(70), 0, -np.inf)},
+    "16-bit-bias": {"bias": np.where(np.tri(70), 0, -np.inf).astype(jnp.bfloat16)},
     "segments": {"segment_ids": np.arange(70) // 40},
 }
 

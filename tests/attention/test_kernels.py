@@ -1,14 +1,16 @@
 """Random sizes and masks, above all at tile edges, on a fixed list of kernel variants."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxplay
 from jaxplay._runtime import device
-from tests.attention.oracle import check_contract, inputs_of
-from tests.helpers import on_gpu, on_kernel
+from tests.attention.oracle import Formula, check_contract, inputs_of
+from tests.helpers import on_gpu, on_kernel, recording
 
 # (back end, type, head size, value size). Together they take every branch on a kernel's sizes.
 VARIANTS = [
@@ -20,7 +22,7 @@ VARIANTS = [
     ("efficient", jnp.bfloat16, 32, 32),
 ]
 STREAMED = ("efficient", jnp.bfloat16, 136, 136)  # Slow on the emulator.
-TILES = (16, 64, 80, 112, 128, 160, 192, 208, 256, 384)
+TILES = (16, 48, 64, 80, 96, 112, 128, 160, 192, 208, 256, 288, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
     1, 400
 )
@@ -68,6 +70,33 @@ def test_ragged_causal_tiles(variant):
     backend, dtype, size, value_size = variant
     inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
     check_contract(backend, inputs, {"is_causal": True})
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("length", [77, 197, 257])
+def test_short_sequences_on_their_own_tiles(length):
+    check_contract("flash", inputs_of(jnp.bfloat16, 2, length, length, size=64), {})
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("size", [24, on_gpu(64), on_gpu(128)])
+@pytest.mark.parametrize("soft_cap", [None, on_gpu(3.0)])
+def test_enough_float32_tiles_for_large_blocks(size, soft_cap):
+    heads = device.current_device().multiprocessors
+    inputs = inputs_of(np.float32, 1, 250, 150, heads=heads, key_heads=heads, size=size)
+    options = {"local_window_size": (130, 0), "logits_soft_cap": soft_cap}
+    with recording() as kernels:
+        jax.jit(lambda *x: jaxplay.dot_product_attention(*x, **options)).lower(*inputs.values())
+    assert [kernel.threads for kernel in kernels] == [256]
+    assert max(Formula(inputs, options).errors("efficient", None)) <= 2**-10  # TF32's epsilon.
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("sizes", [(192, 128), on_gpu((136, 40)), on_gpu((160, 160))], ids=str)
+def test_a_query_gradient_in_three_pieces_is_added_in_order(sizes):
+    inputs = inputs_of(jnp.bfloat16, 1, 300, 300, size=sizes[0], value_size=sizes[1])
+    with jaxplay.deterministic():
+        check_contract("flash", inputs, {"local_window_size": (150, 20)})
 
 
 @pytest.mark.kernel

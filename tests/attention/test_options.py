@@ -161,7 +161,9 @@ def test_deterministic_gradients(backend, size, bias):
 
 @pytest.mark.gpu
 @kernels
-@pytest.mark.parametrize(("size", "bias"), [(64, (1, 1, 2048, 2048)), (128, None), (256, (2048,))])
+@pytest.mark.parametrize(
+    ("size", "bias"), [(64, (1, 1, 2048, 2048)), (128, None), (160, None), (256, (2048,))]
+)
 def test_deterministic_gradients_repeat_bit_for_bit(backend, size, bias):
     inputs = list(inputs_of(jnp.bfloat16, 4, 2048, 2048, 8, 4, size).values())
     inputs += normal([bias], np.float32) if bias else []

@@ -2,73 +2,40 @@
 #pragma once
 
 #include "attention/problem.cuh"
+#include "common/tile.cuh"
 
-// The bias goes through shared memory, because loading it in a fragment's order would touch eight
-// cache lines for every 128 bytes. It lies there as in global memory: (query, key).
-template <class Bias, int N, bool TRANSPOSED>
-struct alignas(16) BiasBuffer {
-  static constexpr int kQueries = TRANSPOSED ? N : 16, kKeys = TRANSPOSED ? 16 : N;
-  static constexpr int kChunkKeys = 16 / sizeof(Bias), kChunks = kKeys / kChunkKeys;
-  // The padding spreads what a warp reads at once over all banks.
-  static constexpr int kRowBytes = 16 * kChunks + (sizeof(Bias) == 4 && !TRANSPOSED ? 32 : 16);
-  u8 bytes[kQueries * kRowBytes];
+// A warp's patch of the bias in shared memory. `address(query, key)` finds a value.
+template <class Bias, bool TRANSPOSED, class Address>
+struct BiasPatch {
+  Address address;
 
-  // Starts one group of copies.
-  template <class Patch>
-  DEVICE void fetch(const Patch& patch) {
-    constexpr int kRowLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
-    const auto& bias = patch.problem.bias;
-    const int first_key = TRANSPOSED ? patch.row(0).position : patch.column;
-    const i64 plane = bias.row_start(patch.batch, patch.head, 0);
-    sync_warp();  // Every lane has read the previous patch.
-    UNROLL for (int i = 0; i < kQueries; i += kWarp / kRowLanes) {
-      const int row = i + lane_index() / kRowLanes;
-      const Row query = TRANSPOSED ? Row{patch.head, patch.column + row} : patch.row(row);
-      const i64 start = plane + bias.offset(query.head - patch.head, query.position);
-      UNROLL for (int j = 0; j < kChunks; j += kRowLanes) {
-        const int key = (j + lane_index() % kRowLanes) * kChunkKeys;
-        copy_chunk(address(row, key), bias.array,
-                   bias.template index<Vector<u32, 4>>(start, first_key + key));
-      }
-    }
-    commit_copies();
+  // scores = scores * factor + bias.
+  template <int N>
+  DEVICE void add_to(Fragment<N>& scores, float factor) const {
+    for_each_value<N>(
+        [&](int i, float bias) { scores[i] = multiply_add(scores[i], factor, bias); });
   }
 
-  // scores = scores * factor + bias, where -inf hides even a NaN. LATER groups of copies were
-  // started since `fetch`.
-  template <int LATER>
-  DEVICE void add_to(Fragment<N>& scores, float factor) const {
-    wait_copies<LATER>();
-    sync_warp();
-    for_each_value([&](int i, float bias) { scores[i] = multiply_add(scores[i], factor, bias); });
-
-    // Looking for a NaN costs a quarter of what guarding each sum would.
-    float probes[2] = {};
-    UNROLL for (int i = 0; i < scores.kSize; i += 2) {
-      probes[i / 2 % 2] = multiply_add(scores[i], scores[i + 1], probes[i / 2 % 2]);
-    }
-    if (ballot(probes[0] != probes[0] || probes[1] != probes[1])) {
-      for_each_value([&](int i, float bias) { scores[i] = bias == -kInfinity ? bias : scores[i]; });
-    }
+  // A bias of -inf hides even a NaN, which the sum does not. This is for when one turns up.
+  template <int N>
+  DEVICE void hide_nans(Fragment<N>& scores) const {
+    for_each_value<N>(
+        [&](int i, float bias) { scores[i] = bias == -kInfinity ? bias : scores[i]; });
   }
 
  private:
-  template <class Visit>
+  template <int N, class Visit>
   DEVICE void for_each_value(Visit visit) const {
+    const int lane = fresh_lane_index();
     UNROLL for (int column = 0; column < N; column += 16) {
-      const Fragment<16> bias = read(column);
+      const Fragment<16> bias = read(column, lane);
       UNROLL for (int i = 0; i < bias.kSize; ++i) visit(column / 2 + i, bias[i]);
     }
   }
 
-  DEVICE u32 address(int query, int key) const {
-    return shared_address(this) + query * kRowBytes + key * sizeof(Bias);
-  }
-
-  DEVICE Fragment<16> read(int column) const {
+  DEVICE Fragment<16> read(int column, int lane) const {
     Fragment<16> bias;
     if constexpr (sizeof(Bias) == 2) {
-      const int lane = lane_index();
       u32 pairs[4];
       load_matrices<TRANSPOSED>(
           pairs, TRANSPOSED ? address(column + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
@@ -90,8 +57,71 @@ struct alignas(16) BiasBuffer {
   }
 };
 
-template <class Config, int N, bool TRANSPOSED>
-using BiasBufferIf = If<Config::has_bias, BiasBuffer<typename Config::Bias, N, TRANSPOSED>>;
+// The warp's rows, from `first` on, of a tile of 16-bit values that TMA has loaded.
+template <class Bias, class Tile>
+DEVICE auto bias_in_tile(const Tile& tile, int first) {
+  auto address = [&tile, first](int query, int key) {
+    return tile.chunk(query, key) + first * kPanelRowBytes;
+  };
+  return BiasPatch<Bias, false, decltype(address)>{address};
+}
+
+// A warp fetches its own patch. It goes through shared memory, because loading it in a fragment's
+// order would touch eight cache lines for every 128 bytes.
+template <class Bias, int N, bool TRANSPOSED>
+struct alignas(16) BiasBuffer {
+  static constexpr int kQueries = TRANSPOSED ? N : 16, kKeys = TRANSPOSED ? 16 : N;
+  static constexpr int kChunkKeys = 16 / sizeof(Bias), kChunks = kKeys / kChunkKeys;
+  // The padding spreads what a warp reads at once over all banks.
+  static constexpr int kRowBytes = 16 * kChunks + (sizeof(Bias) == 4 && !TRANSPOSED ? 32 : 16);
+  u8 bytes[kQueries * kRowBytes];
+
+  // Starts one group of copies.
+  template <class Patch>
+  DEVICE void fetch(const Patch& patch) {
+    constexpr int kRowLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
+    const auto& bias = patch.problem.bias;
+    const int first_key = TRANSPOSED ? patch.row(0).position : patch.column;
+    const i64 plane = bias.row_start(patch.batch, patch.head, 0);
+    sync_warp();  // Every lane has read the previous patch.
+    UNROLL for (int j = 0; j < kChunks; j += kRowLanes) {
+      const int key = (j + lane_index() % kRowLanes) * kChunkKeys;
+      const i64 start = bias.template index<Vector<u32, 4>>(plane, first_key + key);
+      UNROLL for (int i = 0; i < kQueries; i += kWarp / kRowLanes) {
+        const int row = i + lane_index() / kRowLanes;
+        const Row query = TRANSPOSED ? Row{patch.head, patch.column + row} : patch.row(row);
+        const Cursor column(bias.array, start + (query.head - patch.head) * bias.head_stride);
+        const int steps = smaller(query.position, bias.rows - 1);
+        copy_chunk<16>(address(row, key), column.moved(steps, bias.columns * sizeof(Bias)), true);
+      }
+    }
+    commit_copies();
+  }
+
+  // LATER groups of copies were started since `fetch`.
+  template <int LATER>
+  DEVICE auto arrived() const {
+    wait_copies<LATER>();
+    sync_warp();
+    auto find = [this](int query, int key) { return address(query, key); };
+    return BiasPatch<Bias, TRANSPOSED, decltype(find)>{find};
+  }
+
+ private:
+  DEVICE u32 address(int query, int key) const {
+    return shared_address(this) + query * kRowBytes + key * sizeof(Bias);
+  }
+};
+
+struct NoBias {
+  template <int>
+  DEVICE Nothing arrived() const {
+    return {};
+  }
+};
+
+template <class Config, int N, bool TRANSPOSED, bool PRESENT = Config::has_bias>
+using BiasBufferIf = Either<PRESENT, BiasBuffer<typename Config::Bias, N, TRANSPOSED>, NoBias>;
 
 // Adds a transposed patch to the float32 sums, which are blocks of 16 keys by 8 queries in register
 // order. If all queries share the bias, a row of blocks has two, one for each warpgroup that can

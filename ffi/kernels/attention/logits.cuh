@@ -18,10 +18,10 @@ struct LogitUnits {
 
 // Changes the scores in place and returns a positive factor. Their product is the logit. The factor
 // is left out because the exponential's multiply-add applies it for free.
-// `after_tanh(scores)` sees the soft cap's values. For LATER_COPIES, see BiasBuffer::add_to.
-template <int LATER_COPIES, class Config, int N, class Buffer, class AfterTanh>
+// `after_tanh(scores)` sees the soft cap's values. `bias` is a BiasPatch, if the call has one.
+template <class Config, int N, class Bias, class AfterTanh>
 DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, float scale,
-                       const Buffer& bias, AfterTanh after_tanh) {
+                       const Bias& bias, AfterTanh after_tanh) {
   if constexpr (Config::has_soft_cap) {
     const float inner = scale * problem.inverse_soft_cap;
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
@@ -32,7 +32,7 @@ DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, floa
     scale = problem.soft_cap;
   }
   if constexpr (Config::has_bias) {
-    bias.template add_to<LATER_COPIES>(scores, scale);
+    bias.add_to(scores, scale);
     return 1;
   }
   if (Config::has_soft_cap || scale > 0) return scale * kLog2e;
@@ -40,8 +40,8 @@ DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, floa
   return kLog2e;
 }
 
-template <int LATER_COPIES, class Config, int N, class Buffer>
+template <class Config, int N, class Bias>
 DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, float scale,
-                       const Buffer& bias) {
-  return to_logits<LATER_COPIES>(scores, problem, scale, bias, [](const Fragment<N>&) {});
+                       const Bias& bias) {
+  return to_logits(scores, problem, scale, bias, [](const Fragment<N>&) {});
 }

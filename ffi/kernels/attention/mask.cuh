@@ -3,15 +3,24 @@
 
 #include "attention/walk.cuh"
 
+// A bit for each of a thread's next 32 values in a row, set from column `offset` on.
+DEVICE u32 own_columns_from(int offset) {
+  const u32 column = larger(smaller(offset, 127), 0);
+  return ~0u << column / 8 * 2 << smaller(column % 8, 2);
+}
+
+// One instruction turns seven bits into predicates, where comparing would take two per score.
 template <class Patch, int N>
 DEVICE void hide_outside_band(Fragment<N>& scores, const Patch& patch, const Band& band) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const Range seen = band.visible_columns(patch.own_row(half).position, 1);
-    const int begin = seen.begin - patch.own_column();
-    const u32 width = larger(seen.end - seen.begin, 0);
-    UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      if (scores.half(i) == half && u32(scores.column_step(i) - begin) >= width) {
-        scores[i] = -kInfinity;
+    UNROLL for (int first = 0; first < N; first += 128) {
+      const int column = patch.own_column() + first;
+      u32 bits = own_columns_from(seen.begin - column) & ~own_columns_from(seen.end - column);
+      pin_register(bits);
+      UNROLL for (int j = 0; j < 32; ++j) {
+        const int i = first / 2 + j / 2 * 4 + 2 * half + j % 2;
+        if (i < scores.kSize && !(bits & 1u << j)) scores[i] = -kInfinity;
       }
     }
   }

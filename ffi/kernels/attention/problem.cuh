@@ -27,13 +27,13 @@ struct Matrices {
   i64 batch_stride, head_stride;
   int rows, columns;
 
-  DEVICE i64 row_start(int batch, int head, int row) const {
-    if (batches) batch = batches.load(batch);
-    return batch * batch_stride + offset(head, row);
+  DEVICE int own_batch(int batch) const {
+    return batches ? batches.load(batch) : batch_stride ? batch : 0;
   }
 
-  DEVICE i64 offset(int head, int row) const {
-    return head * head_stride + i64(smaller(row, rows - 1)) * columns;
+  DEVICE i64 row_start(int batch, int head, int row) const {
+    if (batches) batch = batches.load(batch);
+    return batch * batch_stride + head * head_stride + i64(smaller(row, rows - 1)) * columns;
   }
 
   template <class Value = T>

@@ -51,11 +51,21 @@ struct ScoreGradients {
   Fragment<N> gradients;  // dP, then dS.
   If<Config::has_soft_cap, Slopes<typename Config::Element, N>> slopes;
 
-  template <int LATER_COPIES, class Buffer>
-  DEVICE float make_logits(const Problem<Config>& problem, float scale, const Buffer& bias) {
-    return to_logits<LATER_COPIES>(scores, problem, scale, bias, [&](const auto& tanh) {
+  template <class Bias>
+  DEVICE float make_logits(const Problem<Config>& problem, float scale, const Bias& bias) {
+    const float factor = to_logits(scores, problem, scale, bias, [&](const auto& tanh) {
       if constexpr (Config::has_soft_cap) slopes.keep(tanh);
     });
+    if constexpr (Config::has_bias) {
+      // Looking for a NaN costs a quarter of what guarding each sum would.
+      float probes[4] = {};
+      UNROLL for (int i = 0; i < scores.kSize; i += 2) {
+        probes[i / 2 % 4] = multiply_add(scores[i], scores[i + 1], probes[i / 2 % 4]);
+      }
+      const float probe = (probes[0] + probes[1]) + (probes[2] + probes[3]);
+      if (ballot(probe != probe)) bias.hide_nans(scores);
+    }
+    return factor;
   }
 
   template <class Get>

@@ -32,9 +32,13 @@ struct Softmax {
   // 2^8, which float16 holds, and most tiles need not rescale the output.
   static constexpr float kSlack = 8 / Units::kToBase2;
 
+  // With a bias, a reference beyond this is subtracted before the change to base 2, which would
+  // round it too coarsely or overflow. A nearer one is subtracted in the same instruction.
+  static constexpr float kNear = 64;
+
   float reference[2];
   float sum[2];     // Over this thread's columns only.
-  float shrink[2];  // What the last update did to earlier weights.
+  float shrink[2];  // What the last `follow` did to earlier weights.
 
   // A sink is the first logit that a row sees.
   template <class Patch>
@@ -51,33 +55,50 @@ struct Softmax {
     }
   }
 
-  // Turns scores into unnormalised weights. Returns whether any row of the warp must shrink.
-  template <int N>
-  DEVICE bool update(Fragment<N>& scores, float factor) {
-    // Two chains per row, to hide the latency of each instruction.
-    float top[4] = {scores[0], scores[1], scores[2], scores[3]};
-    UNROLL for (int i = 4; i < scores.kSize; ++i) top[i % 4] = maximum(top[i % 4], scores[i]);
-
-    bool moved = false;
+  // Moves the references that these scores exceed. Returns whether any row of the warp must shrink.
+  template <int N, class Bias>
+  DEVICE bool follow(Fragment<N>& scores, float factor, const Bias& bias) {
+    Pair largest = own_largest(scores, factor);
+    bool exceeds = false;
     UNROLL for (int row = 0; row < 2; ++row) {
-      const float largest = quad_maximum(maximum(top[2 * row], top[2 * row + 1])) * factor;
-      const bool exceeds = largest > reference[row] + kSlack;
-      const float next = exceeds ? largest : reference[row];
+      shrink[row] = 1;
+      exceeds |= !(largest.at[row] <= reference[row] + kSlack);
+    }
+    if (!ballot(exceeds)) return false;
+
+    if constexpr (Config::has_bias) {
+      if (ballot(largest.at[0] != largest.at[0] || largest.at[1] != largest.at[1])) {
+        bias.hide_nans(scores);
+        largest = own_largest(scores, factor);
+      }
+    }
+    UNROLL for (int row = 0; row < 2; ++row) {
+      const float top = quad_maximum(largest.at[row]);
+      const float next = top > reference[row] + kSlack ? top : reference[row];
       shrink[row] = fast_exp2((reference[row] - next) * Units::kToBase2);
+      sum[row] *= shrink[row];
       reference[row] = next;
-      moved |= exceeds;
+    }
+    return true;
+  }
+
+  // Turns the scores that it has followed into unnormalised weights.
+  template <int N>
+  DEVICE void weigh(Fragment<N>& scores, float factor) {
+    float offset[2];
+    UNROLL for (int row = 0; row < 2; ++row) offset[row] = reference[row] * Units::kToBase2;
+    if (Config::has_bias && ballot(is_far(0) || is_far(1))) {
+      UNROLL for (int i = 0; i < scores.kSize; ++i) scores[i] -= reference[scores.half(i)];
+      offset[0] = offset[1] = 0;
+    }
+    UNROLL for (int i = 0; i < scores.kSize; ++i) {
+      scores[i] =
+          fast_exp2(multiply_add(scores[i], factor * Units::kToBase2, -offset[scores.half(i)]));
     }
 
-    UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      const float excess = multiply_add(scores[i], factor, -reference[scores.half(i)]);
-      scores[i] = fast_exp2(excess * Units::kToBase2);
-    }
     float total[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL for (int i = 4; i < scores.kSize; ++i) total[i % 4] += scores[i];
-    UNROLL for (int row = 0; row < 2; ++row) {
-      sum[row] = multiply_add(sum[row], shrink[row], total[2 * row] + total[2 * row + 1]);
-    }
-    return ballot(moved) != 0;
+    UNROLL for (int row = 0; row < 2; ++row) sum[row] += total[2 * row] + total[2 * row + 1];
   }
 
   struct Result {
@@ -96,4 +117,19 @@ struct Softmax {
     }
     return result;
   }
+
+ private:
+  using Pair = Vector<float, 2>;
+
+  // The largest logit among this thread's columns of each row, or a NaN that is among them.
+  template <int N>
+  static DEVICE Pair own_largest(const Fragment<N>& scores, float factor) {
+    // Two chains per row, to hide the latency of each instruction.
+    float top[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLL for (int i = 4; i < scores.kSize; ++i) top[i % 4] =
+        maximum_or_nan(top[i % 4], scores[i]);
+    return {maximum_or_nan(top[0], top[1]) * factor, maximum_or_nan(top[2], top[3]) * factor};
+  }
+
+  DEVICE bool is_far(int row) const { return reference[row] > kNear || reference[row] < -kNear; }
 };

@@ -38,6 +38,9 @@ struct Walk {
     if (tile < begin) begin = tile = member = this->band.rows = 0;
   }
 
+  // For a kernel that drops these rows' results, so that they need no mask.
+  DEVICE void ignore_rows_from(int end) { height = smaller(height, end - row); }
+
   DEVICE int column() const { return tile * WIDTH; }
 
   DEVICE Step next() {

@@ -58,9 +58,9 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
-constexpr bool is_below(int index, int size) {
-  return u32(index) < u32(size);
-}  // And not negative.
+
+// False for a negative index too.
+constexpr bool is_below(int index, int size) { return u32(index) < u32(size); }
 
 // Divides numbers below 2^31 with a multiplication. The host works out the constants.
 struct Divisor {

@@ -7,7 +7,7 @@ DEVICE int lane_index() { return thread_index() % kWarp; }
 
 // The compiler cannot move a shuffle out of a loop, so addresses made from this one are worked out
 // where they are used, and take no registers in between.
-DEVICE int fresh_lane_index() { return shuffle_xor(lane_index(), 0); }
+DEVICE int fresh_lane_index() { return shuffle_xor(u32(thread_index()), 0) % kWarp; }
 
 // For a value that all lanes share. The compiler then keeps it in a uniform register and knows
 // that branches on it do not diverge.

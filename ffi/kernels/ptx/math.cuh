@@ -6,6 +6,13 @@
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
+// Unlike `maximum`, it does not pass over a NaN.
+DEVICE float maximum_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 DEVICE float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

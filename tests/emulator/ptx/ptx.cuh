@@ -63,6 +63,7 @@ void grow_registers() {
 // math.cuh
 
 inline float maximum(float a, float b) { return a > b || b != b ? a : b; }
+inline float maximum_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
@@ -237,7 +238,7 @@ void wait_copies() {
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 
-template <class... Coordinates>
+template <bool ONCE = false, class... Coordinates>
 void tma_load(u32 destination, const TensorMap& map, u32 barrier, Coordinates... at) {
   const int coordinates[] = {at...};
   emulator::TensorLoad(destination, &map, barrier, sizeof...(at), coordinates, nullptr);

@@ -48,7 +48,7 @@ struct EfficientBackward {
       ScoreGradients<Config, Config::columns> tile;
       block.multiply(tile.scores, shared.head_pair, arguments.block.head_pair);
       const float factor =
-          tile.template make_logits<1>(problem, block.scale, shared.bias[block.warp]);
+          tile.make_logits(problem, block.scale, shared.bias[block.warp].template arrived<1>());
       apply_masks(tile.scores, patch, block.flags, [&] { return block.band; });
       tile.make_weights(factor, statistics);
       block.multiply(tile.gradients, shared.value_pair, arguments.block.value_pair);

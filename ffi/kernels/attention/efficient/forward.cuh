@@ -10,7 +10,7 @@ template <class Config>
 struct EfficientForward {
   using Block = EfficientBlock<Config, false, false>;
   using Storage = typename Block::Storage;
-  static constexpr int kThreads = Block::kThreads;
+  static constexpr int kThreads = Block::kThreads, kResidentBlocks = Config::resident_blocks;
 
   struct Arguments {
     BlockArguments<Config> block;
@@ -30,9 +30,11 @@ struct EfficientForward {
     block.walk([&] {
       typename Block::Scores scores;
       block.multiply(scores, shared.head_pair, arguments.block.head_pair);
-      const float factor = to_logits<1>(scores, problem, block.scale, shared.bias[block.warp]);
+      const auto bias = shared.bias[block.warp].template arrived<1>();
+      const float factor = to_logits(scores, problem, block.scale, bias);
       apply_masks(scores, block.patch(), block.flags, [&] { return block.band; });
-      if (softmax.update(scores, factor)) output.scale_rows(softmax.shrink);
+      if (softmax.follow(scores, factor, bias)) output.scale_rows(softmax.shrink);
+      softmax.weigh(scores, factor);
       drop_weights(scores, block.patch());
       block.accumulate(output, scores, shared.value_pair, arguments.block.value_pair);
     });

@@ -19,7 +19,7 @@ struct FlashBackward {
   using Block = Roles<2, 24>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
-  static constexpr bool kWide = Storage::kWide;
+  static constexpr bool kWide = Storage::kWide, kThreePieces = Layout::kPieces == 3;
 
   // A warpgroup's share of the queries in a score tile, and of the features of dK and dV.
   static constexpr int kOwnQueries = Storage::kOwnQueries;
@@ -57,6 +57,7 @@ struct FlashBackward {
         } else {
           bool last = narrow_step<false>();
           while (!last) last = narrow_step<true>();
+          add_third_piece(scratch_tile);
           multiply_query_gradient(score_slot.previous(), warpgroup);
           finish_products<0>(query_gradient);
           shared.score_ring.release(score_slot.previous());
@@ -84,11 +85,21 @@ struct FlashBackward {
       commit_products();
       if constexpr (HAS_PREVIOUS) {
         finish_products<1>(query_gradient);
-        shared.score_ring.release(score_slot.previous());
+        if constexpr (!kThreePieces) shared.score_ring.release(score_slot.previous());
         add_query_gradient(previous_tile, warpgroup);
+        add_third_piece(previous_tile);
+        if constexpr (kThreePieces) shared.score_ring.release(score_slot.previous());
       }
       end_step();
       return last;
+    }
+
+    // The warpgroups take it in turns.
+    DEVICE void add_third_piece(int tile) {
+      if (!kThreePieces || uniform(tile) % 2 != warpgroup) return;
+      multiply_query_gradient(score_slot.previous(), 2);
+      finish_products<0>(query_gradient);
+      add_query_gradient(tile, 2);
     }
 
     DEVICE bool wide_step() {
@@ -129,12 +140,14 @@ struct FlashBackward {
     DEVICE bool differentiate_scores() {
       const int stage = query_slot.stage();
       ScoreGradients<Config, kOwnQueries> tile;
+      // Made anew, or the compiler would keep every descriptor of the keys in registers.
+      const int own_keys = uniform(first_key);
       shared.query_ring.wait(query_slot);
       begin_products();
-      multiply<Element, Config::head_size>(tile.scores, shared.keys.rows(first_key),
+      multiply<Element, Config::head_size>(tile.scores, shared.keys.rows(own_keys),
                                            shared.queries[stage].rows(first_query), false);
       commit_products();
-      multiply<Element, Config::value_size>(tile.gradients, shared.values.rows(first_key),
+      multiply<Element, Config::value_size>(tile.gradients, shared.values.rows(own_keys),
                                             shared.output_gradients[stage].rows(first_query),
                                             false);
       commit_products();
@@ -156,7 +169,7 @@ struct FlashBackward {
       finish_products<1>(tile.scores);
       const float scale = shared.work.load().scale;
       const float factor =
-          tile.template make_logits<0>(arguments.problem, scale, shared.bias[warp]);
+          tile.make_logits(arguments.problem, scale, shared.bias[warp].template arrived<0>());
       if constexpr (Config::has_bias) {
         const Visit visit = shared.visits[stage].load();
         if (!(flags & Step::kLast)) {
@@ -169,7 +182,6 @@ struct FlashBackward {
       tile.make_weights(factor, statistics);
 
       tile.scores.pin();
-      shared.query_ring.hold_back_products(query_slot);
       finish_products<0>(tile.gradients);
       tile.differentiate(patch(), statistics);
       weights = tile.scores.template packed<Element>();

@@ -24,12 +24,14 @@ struct FlashForward {
   static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
   using Block = Roles<kWarpgroups, kWarpgroups == 2 ? 40 : 32>;
   static constexpr int kThreads = Block::kThreads;
+  // Two warpgroups whose steps run on across tiles fall into turns by themselves.
+  static constexpr bool kTakesTurns = kWarpgroups > 2 || kQueryStages == 1;
 
   struct Computer {
     const Arguments& arguments;
     Storage& shared;
     const int warp;
-    Turns<kWarpgroups> turns{warp / 4};
+    Turns<kTakesTurns ? kWarpgroups : 1> turns{warp / 4};
     Slot<kQueryStages> query_slot;
     Slot<kStages> key_slot;
     bool storing = false;  // The previous tile's output still occupies its stage.
@@ -125,7 +127,8 @@ struct FlashForward {
     DEVICE Step multiply_keys() {
       shared.key_ring.wait(key_slot);
       const Step step = shared.steps[key_slot.stage()].load();
-      if constexpr (FIRST && Config::has_bias) shared.bias[warp].fetch(patch_of(work, step.column));
+      if constexpr (FIRST && Storage::kFetchesBias)
+        shared.bias[warp].fetch(patch_of(work, step.column));
       turns.take();
       begin_products();
       multiply<Element, kHead>(scores, shared.rows[query_slot.stage()].queries.rows(warp / 4 * 64),
@@ -144,22 +147,34 @@ struct FlashForward {
 
     DEVICE void finish_values() {
       scores.pin();
-      shared.value_ring.hold_back_products(key_slot.previous());
+      if constexpr (Storage::kStagesBias) shared.value_ring.hold_back_products(key_slot.previous());
       finish_products<0>(output);
       shared.value_ring.release(key_slot.previous());
     }
 
-    DEVICE bool weigh(Step step) {
-      const int next_column = Config::has_bias ? shared.next_columns[key_slot.stage()].load() : 0;
-      shared.key_ring.release(key_slot);
-      const auto patch = patch_of(work, step.column);
-      const float factor = to_logits<0>(scores, arguments.problem, work.scale, shared.bias[warp]);
-      if constexpr (Config::has_bias) {
-        if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
+    DEVICE auto arrived_bias() const {
+      if constexpr (Storage::kStagesBias) {
+        return bias_in_tile<typename Config::Bias>(shared.bias_tiles[key_slot.stage()], 16 * warp);
+      } else {
+        return shared.bias[warp].template arrived<0>();
       }
+    }
+
+    DEVICE bool weigh(Step step) {
+      const int next_column =
+          Storage::kFetchesBias ? shared.next_columns[key_slot.stage()].load() : 0;
+      if constexpr (!Storage::kStagesBias) shared.key_ring.release(key_slot);
+      const auto patch = patch_of(work, step.column);
+      const auto bias = arrived_bias();
+      const float factor = to_logits(scores, arguments.problem, work.scale, bias);
       apply_masks(scores, patch, step.flags,
                   [&] { return shared.band[query_slot.stage()].load(); });
-      const bool shrunk = softmax.update(scores, factor);
+      const bool shrunk = softmax.follow(scores, factor, bias);
+      if constexpr (Storage::kStagesBias) shared.key_ring.release(key_slot);
+      if constexpr (Storage::kFetchesBias) {
+        if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
+      }
+      softmax.weigh(scores, factor);
       drop_weights(scores, patch);
       return shrunk;
     }

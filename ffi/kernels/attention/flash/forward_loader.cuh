@@ -26,6 +26,7 @@ struct Decoding {
 template <class Config>
 struct ForwardArguments {
   TensorMap query, key, value, output;  // Axes: size, head, position, batch.
+  TensorMap bias;                       // Axes: key, query, head, batch. Only if it is staged.
   Problem<Config> problem;
   Schedule schedule;
   LogSumExps log_sum_exps;
@@ -40,13 +41,19 @@ struct ForwardStorage {
   using KeyTile = Tile<kKeys, Config::head_size>;
   using ValueTile = Tile<kKeys, Config::value_size>;
 
+  // A staged bias arrives with the keys. Otherwise each warp fetches its own patch.
+  static constexpr bool kStagesBias = Config::staged_bias;
+  static constexpr bool kFetchesBias = Config::has_bias && !kStagesBias;
+  using BiasTile = Tile<kQueries, kKeys>;
+
   union {
     QueryTile queries;
     Tile<kQueries, Config::value_size> output;  // Leaves from where its queries were.
   } rows[kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
-  BiasBufferIf<Config, kKeys, false> bias[4 * Config::warpgroups];
+  If<kStagesBias, BiasTile> bias_tiles[kStages];
+  BiasBufferIf<Config, kKeys, false, kFetchesBias> bias[4 * Config::warpgroups];
   Shared<Work> work[kQueryStages];
   Shared<Band> band[kQueryStages];
   Shared<int> parts[kQueryStages];
@@ -60,6 +67,7 @@ struct ForwardStorage {
 template <class Config>
 struct ForwardLoader {
   using Storage = ForwardStorage<Config>;
+  static constexpr bool kOnce = Config::decoding;  // Keys and values are not read again.
 
   const ForwardArguments<Config>& arguments;
   Storage& shared;
@@ -94,6 +102,7 @@ struct ForwardLoader {
     const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
     Walk<Config, Config::keys> walk(problem, problem.band.at(batch, head), batch, index.head, query,
                                     height, 1, part, parts);
+    walk.ignore_rows_from(problem.queries);
 
     const int stage = query_slot.stage();
     shared.query_ring.acquire(query_slot);
@@ -108,7 +117,13 @@ struct ForwardLoader {
     Step step;
     NO_UNROLL do {
       step = walk.next();
-      load_keys(batch, key_head, step, walk.column());
+      const u32 barrier = load_keys(batch, key_head, step, walk.column());
+      if constexpr (Storage::kStagesBias) {
+        const auto& bias = problem.bias;
+        shared.bias_tiles[key_slot.stage()].load(arguments.bias, barrier, step.column, query,
+                                                 bias.head_stride ? head : 0,
+                                                 bias.own_batch(batch));
+      }
       load_owed_values();
       owed = {batch, key_head, walk.band.columns, step.column};
       key_slot.advance();
@@ -116,13 +131,16 @@ struct ForwardLoader {
     while (!(step.flags & Step::kLast));
   }
 
-  DEVICE void load_keys(int batch, int head, Step step, int next_column) {
+  DEVICE u32 load_keys(int batch, int head, Step step, int next_column) {
+    constexpr int kBytes =
+        Storage::KeyTile::kBytes + Storage::kStagesBias * Storage::BiasTile::kBytes;
     const int stage = key_slot.stage();
     shared.key_ring.acquire(key_slot);
     shared.steps[stage].store(step);
-    if constexpr (Config::has_bias) shared.next_columns[stage].store(next_column);
-    const u32 barrier = shared.key_ring.expect(key_slot, Storage::KeyTile::kBytes);
-    shared.keys[stage].load(arguments.key, barrier, 0, head, step.column, batch);
+    if constexpr (Storage::kFetchesBias) shared.next_columns[stage].store(next_column);
+    const u32 barrier = shared.key_ring.expect(key_slot, kBytes);
+    shared.keys[stage].template load<kOnce>(arguments.key, barrier, 0, head, step.column, batch);
+    return barrier;
   }
 
   // The masks remove whatever a key past the length holds, but not a NaN in its value.
@@ -131,8 +149,8 @@ struct ForwardLoader {
     const auto slot = key_slot.previous();
     shared.value_ring.acquire(slot);
     const u32 barrier = shared.value_ring.expect(slot, Storage::ValueTile::kBytes);
-    load_positions<Config::ragged>(shared.values[slot.stage()], arguments.value, barrier,
-                                   owed.batch, owed.head, owed.key, owed.length);
+    load_positions<Config::ragged, kOnce>(shared.values[slot.stage()], arguments.value, barrier,
+                                          owed.batch, owed.head, owed.key, owed.length);
     owed.key = Work::kNone;
   }
 };

@@ -54,13 +54,13 @@ struct alignas(16) Work {
 // Loads the positions from `position` on. If RAGGED, those from `length` on become zeros, whatever
 // memory holds. TMA zeroes only what lies past the end of an axis, so a ragged map has an extra
 // axis, one tile long and with a position's stride, and the box is slid over its end.
-template <bool RAGGED, int ROWS, int COLUMNS>
+template <bool RAGGED, bool ONCE = false, int ROWS, int COLUMNS>
 DEVICE void load_positions(Tile<ROWS, COLUMNS>& tile, const TensorMap& map, u32 barrier, int batch,
                            int head, int position, int length) {
   if constexpr (RAGGED) {
     const int present = larger(smaller(length - position, ROWS), 0);
-    tile.load(map, barrier, 0, ROWS - present, position + present, head, batch);
+    tile.template load<ONCE>(map, barrier, 0, ROWS - present, position + present, head, batch);
   } else {
-    tile.load(map, barrier, 0, head, position, batch);
+    tile.template load<ONCE>(map, barrier, 0, head, position, batch);
   }
 }
