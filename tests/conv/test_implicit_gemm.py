@@ -1,6 +1,7 @@
 """Random geometry on each tile shape that the cost model can pick."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import jaxplay
 from jaxplay._conv.implicit_gemm import tiles
+from jaxplay._runtime import device
 from tests.conv.oracle import check_contract
-from tests.helpers import normal
+from tests.helpers import normal, recording, shaped
 
 pytestmark = pytest.mark.kernel
 
@@ -78,6 +80,28 @@ def test_ragged_tiles(rank, gemm, filter, stride):
 def test_more_tiles_than_multiprocessors():
     x, w = (40, 33, 33, 64), (2, 2, 64, 128)
     check_contract("implicit_gemm", x, w, np.float16, padding=[(1, 0), (0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "w", "geometry"),
+    [
+        pytest.param(jnp.bfloat16, (3, 72, 136), {}, marks=pytest.mark.sanitize),
+        (jnp.bfloat16, (3, 64, 128), {"groups": 2, "stride": 2}),
+        (np.float32, (2, 40, 72), {"bias": True}),
+    ],
+    ids=["ragged", "groups", "float32"],
+)
+def test_a_filter_that_stays_in_shared_memory(dtype, w, geometry):
+    groups, stride = geometry.get("groups", 1), geometry.get("stride", 1)
+    x = (device.current_device().multiprocessors + 1, 401 * stride, w[1] * groups)
+    with only_tiles((1, 64), tiles.FILTER_SHAPES[-1]), mock.patch.object(tiles, "_HELD_SHARE", 0):
+        convolve = functools.partial(
+            jaxplay.conv, stride=stride, groups=groups, implementation="implicit_gemm"
+        )
+        with recording() as kernels:
+            jax.jit(convolve).lower(shaped(*x, dtype=dtype), shaped(*w, dtype=dtype))
+        assert [dict(kernel.config)["held_steps"] > 0 for kernel in kernels] == [True]
+        check_contract("implicit_gemm", x, w, dtype, **geometry)
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,8 @@ def _plan_gemm(
             "group_inputs": inputs,
             "outputs": result.shape[-1],
         }
-        plan.launch(kernel, min(count, plan.device.multiprocessors), arguments)
+        blocks = tiling.gemm_blocks(plan.device, tiles, group_tiles * problem.groups)
+        plan.launch(kernel, min(count, blocks), arguments)
 
 
 def _plan_filter_gradient(

@@ -1,6 +1,7 @@
 """Picks implicit GEMM's tiles: the candidate with the fewest cycles under a small cost model."""
 
 import dataclasses
+from math import inf
 
 from jaxplay._conv.spec import Problem
 from jaxplay._runtime.device import Device
@@ -13,15 +14,21 @@ _BARRIER_BYTES = 1024
 _MAX_STAGES = 8
 
 # (blocks, channels) and (warpgroups, blocks, channels). The first of equals wins.
-GEMM_SHAPES = [(1, 256), (2, 128), (1, 320), (1, 192), (2, 64), (1, 128), (1, 64)]
+GEMM_SHAPES = [(1, 256), (1, 320), (1, 192), (1, 128), (2, 64), (1, 64)]
 FILTER_SHAPES = [(2, 1, 256), (2, 2, 128), (3, 2, 128), (2, 1, 320), (3, 1, 192), (3, 1, 128)]
 FILTER_SHAPES += [(2, 1, 128), (3, 3, 64), (2, 2, 64), (2, 1, 64)]
 TF32_FILTER_SHAPES = [(2, 4, 128), (2, 4, 64)]
 
 # Per multiprocessor and cycle.
 _MULTIPLY_ADDS = 2048
-_LOADED_BYTES = 50
+_LOADED_BYTES = 64
+_FILTER_LOADED_BYTES = 50
 _STORED_BYTES = 16
+_LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
+
+# Holding the filter pays once a block has several tiles, even where the loads would have kept up.
+_HELD_ROUNDS = 4
+_HELD_SHARE = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,7 @@ class GemmTiles:
     channels: int
     stages: int
     outbox_panels: int
+    held_steps: int = 0  # If not zero, all steps of the filter stay in shared memory.
 
     @property
     def pixels(self) -> int:
@@ -49,33 +57,49 @@ class FilterTiles:
     stages: int
 
 
-def _step_cycles(rows: int, columns: int, depth: int) -> float:
-    return depth * max(rows * columns / _MULTIPLY_ADDS, 2 * (rows + columns) / _LOADED_BYTES)
+def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
+    return depth * max(rows * columns / _MULTIPLY_ADDS, loading)
 
 
-def gemm_layout(device: Device, blocks: int, channels: int, stages: int) -> GemmTiles:
+def gemm_layout(
+    device: Device, blocks: int, channels: int, stages: int, held_steps: int = 0
+) -> GemmTiles:
     """Gives the outboxes what `stages` leave of shared memory, and more stages what they leave."""
-    room = device.shared_bytes - _BARRIER_BYTES
-    stage_bytes = (2 * blocks * 64 + channels) * _PANEL_ROW_BYTES
+    room = device.shared_bytes - _BARRIER_BYTES - held_steps * channels * _PANEL_ROW_BYTES
+    stage_bytes = (2 * blocks * 64 + (0 if held_steps else channels)) * _PANEL_ROW_BYTES
     stages = min(stages, (room - _OUTBOX_PANEL_BYTES) // stage_bytes)
     panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _OUTBOX_PANEL_BYTES)
     stages = min(_MAX_STAGES, (room - panels * _OUTBOX_PANEL_BYTES) // stage_bytes)
-    return GemmTiles(blocks, channels, stages, panels)
+    return GemmTiles(blocks, channels, stages, panels, held_steps)
+
+
+def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int) -> int:
+    """The most to launch. A block that holds its filter must stay with one tile of channels."""
+    multiple = channel_tiles if tiles.held_steps else 1
+    return device.multiprocessors // multiple * multiple
 
 
 def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: int) -> GemmTiles:
     """`outputs` counts one group's channels."""
 
-    def cycles(shape: tuple[int, int]) -> float:
-        blocks, channels = shape
-        rows = 2 * blocks * 64
-        tiles = ceil_div(pixels, rows) * ceil_div(outputs, channels) * groups
-        tile = steps * _step_cycles(rows, channels, PANEL) + rows * channels / _STORED_BYTES
-        return ceil_div(tiles, device.multiprocessors) * tile
+    def rounds(tiles: GemmTiles) -> float:
+        channel_tiles = ceil_div(outputs, tiles.channels) * groups
+        blocks = gemm_blocks(device, tiles, channel_tiles)
+        return ceil_div(ceil_div(pixels, tiles.pixels) * channel_tiles, blocks) if blocks else inf
+
+    def cycles(tiles: GemmTiles) -> float:
+        loaded, share = (0, _HELD_SHARE) if tiles.held_steps else (tiles.channels, 1)
+        loading = 2 * (tiles.pixels + loaded) / _LOADED_BYTES
+        columns = max(tiles.channels, _LEAST_COLUMNS)
+        step = share * _step_cycles(tiles.pixels, columns, PANEL, loading)
+        return rounds(tiles) * (steps * step + tiles.pixels * tiles.channels / _STORED_BYTES)
 
     fitting = [shape for shape in GEMM_SHAPES if groups == 1 or outputs % shape[1] == 0]
     # A short sum spends more of its time storing, and gains more from outboxes than from stages.
-    return gemm_layout(device, *min(fitting, key=cycles), stages=3 if steps <= 8 else 4)
+    streamed = [gemm_layout(device, *shape, stages=3 if steps <= 8 else 4) for shape in fitting]
+    held = [gemm_layout(device, *shape, stages=4, held_steps=steps) for shape in fitting]
+    worthwhile = [tiles for tiles in held if tiles.stages >= 4 and rounds(tiles) >= _HELD_ROUNDS]
+    return min(streamed + worthwhile, key=cycles)
 
 
 def filter_layout(
@@ -103,7 +127,8 @@ def filter_tiles(
         rows = tiles.warpgroups * tiles.blocks * _PANEL_ROW_BYTES // width
         steps = ceil_div(ceil_div(pixels, tiles.pixels), splits)
         partial_sums = 2 * 4 * rows * tiles.channels / _STORED_BYTES  # Written, then read.
-        tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels) + partial_sums
+        loading = 2 * (rows + tiles.channels) / _FILTER_LOADED_BYTES
+        tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels, loading) + partial_sums
         return ceil_div(tile_count(tiles) * splits, device.multiprocessors) * tile
 
     shapes = TF32_FILTER_SHAPES if width == 4 else FILTER_SHAPES

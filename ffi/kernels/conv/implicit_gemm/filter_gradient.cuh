@@ -105,7 +105,7 @@ struct FilterGradient {
   static DEVICE void compute(const Arguments& arguments, Storage& shared, int warp) {
     const int own_block = warp / 4 * kBlocks;
     auto inputs = [&](int stage, int i) { return shared.inputs[stage].columns(own_block + i); };
-    auto gradients = [&](int stage) { return shared.gradients[stage].columns(); };
+    auto gradients = [&](int stage, int) { return shared.gradients[stage].columns(); };
 
     TileProduct<Element, kBlocks, kChannels, kStages> product;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {

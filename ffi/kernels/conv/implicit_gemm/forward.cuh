@@ -18,6 +18,8 @@ struct ImplicitGemm {
   static constexpr int kPixels = 2 * kBlocks * 64, kChannels = Config::channels;
   static constexpr bool kTransposed = Config::transposed;
   static constexpr int kDepth = kPanelRowBytes / sizeof(Element);
+  // If not zero, a tile has this many steps, and a block loads its slice of the filter only once.
+  static constexpr int kHeldSteps = Config::held_steps;
   using Block = Roles<2, 40>;
   static constexpr int kThreads = Block::kThreads;
 
@@ -40,9 +42,11 @@ struct ImplicitGemm {
 
   struct Storage {
     InputTile inputs[kStages];
-    FilterTile filters[kStages];
+    FilterTile filters[kHeldSteps ? kHeldSteps : kStages];
     Outbox<Config::outbox_panels> outboxes[Block::kComputeWarps];
     Ring<kStages> ring;
+
+    DEVICE FilterTile& filter(int stage, int step) { return filters[kHeldSteps ? step : stage]; }
   };
 
   static DEVICE void load(const Arguments& arguments, Storage& shared) {
@@ -54,19 +58,24 @@ struct ImplicitGemm {
       const int output = group * kChannels;
       const int output_in_group = arguments.group_tiles.take_remainder(group) * kChannels;
       const auto corner = windows.corner(pixel_tile * kPixels);
+      const bool with_filter = !kHeldSteps || tile == block_index();
+      const int bytes = InputTile::kBytes + with_filter * FilterTile::kBytes;
 
-      NO_UNROLL for (int index = 0; index < arguments.taps; ++index) {
-        const auto tap = windows.tap(index);
-        const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
-        NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
-          const int input = group * arguments.group_inputs + channel;
+      // Taps run fastest, so that they find each other's pixels in the L2 cache.
+      int step = 0;
+      NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
+        const int input = group * arguments.group_inputs + channel;
+        NO_UNROLL for (int index = 0; index < arguments.taps; ++index) {
+          const auto tap = windows.tap(index);
+          const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
           shared.ring.acquire(slot);
-          const u32 barrier = shared.ring.expect(slot, InputTile::kBytes + FilterTile::kBytes);
+          const u32 barrier = shared.ring.expect(slot, bytes);
           tma_load_im2col(shared.inputs[slot.stage()].panel(0), arguments.input, barrier, input,
                           corner.at, corner.image, tap.offset);
           // Either way round, the filter tile is a run of boxes of 64 rows.
-          UNROLL for (int i = 0; i < kChannels; i += kPanel) {
-            tma_load(shared.filters[slot.stage()].panel(0, i), arguments.filter, barrier,
+          FilterTile& filter = shared.filter(slot.stage(), step++);
+          UNROLL for (int i = 0; with_filter && i < kChannels; i += kPanel) {
+            tma_load(filter.panel(0, i), arguments.filter, barrier,
                      kTransposed ? input : output + i, kTransposed ? output_in_group + i : channel,
                      filter_tap, 0);
           }
@@ -80,11 +89,11 @@ struct ImplicitGemm {
     const int first_row = warp / 4 * kBlocks * 64;
     const int steps = arguments.taps * ceil_div(arguments.group_inputs, kDepth);
     auto inputs = [&](int stage, int i) { return shared.inputs[stage].rows(first_row + 64 * i); };
-    auto filter = [&](int stage) {
+    auto filter = [&](int stage, int step) {
       if constexpr (kTransposed) {
-        return shared.filters[stage].rows();
+        return shared.filter(stage, step).rows();
       } else {
-        return shared.filters[stage].columns();
+        return shared.filter(stage, step).columns();
       }
     };
 

@@ -10,14 +10,15 @@ struct TileProduct {
   Slot<STAGES> slot;
   Fragment<COLUMNS> sums[BLOCKS];
 
-  // left(stage, block) and right(stage) give a step's operands, which are DEPTH deep.
+  // left(stage, block) and right(stage, step) give a step's operands, which are DEPTH deep.
   template <int DEPTH, class Left, class Right>
   DEVICE void compute(Ring<STAGES>& ring, int steps, Left left, Right right) {
     NO_UNROLL for (int step = 0; step < steps; ++step) {
       ring.wait(slot);
       begin_products();
       UNROLL for (int i = 0; i < BLOCKS; ++i) {
-        multiply<Element, DEPTH>(sums[i], left(slot.stage(), i), right(slot.stage()), step > 0);
+        multiply<Element, DEPTH>(sums[i], left(slot.stage(), i), right(slot.stage(), step),
+                                 step > 0);
       }
       commit_products();
       finish_products<1>();
