@@ -29,9 +29,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns: 'd128-*'")
     parser.add_argument("--operation", choices=list(OPERATIONS))
-    parser.add_argument("--group", choices=["dense", "irregular"])
+    parser.add_argument("--group", choices=["dense", "irregular", "nearby"])
     parser.add_argument("--mode", choices=["fwd", "train"])
     parser.add_argument("--peers", nargs="*", choices=NAMES[1:], default=NAMES[1:], metavar="PEER")
+    parser.add_argument("--closest", action="store_true", help="only each case's fastest peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=8, help="cases to compile and hold at once")
     parser.add_argument("--cold", action="store_true", help="start with an empty kernel cache")
@@ -85,6 +86,7 @@ def main(scratch: str) -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     run = {
         "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "date": f"{now:%Y-%m-%d}",
         "device": jax.devices()[0].device_kind,
         "versions": versions(),
@@ -92,7 +94,8 @@ def main(scratch: str) -> int:
         "rows": [],
     }
     names = list(dict.fromkeys(["jaxplay", *options.peers]))
-    for index, row in enumerate(measure(options.work, names, options.rounds, options.jobs), 1):
+    rows = measure(options.work, names, options.rounds, options.jobs, options.closest)
+    for index, row in enumerate(rows, 1):
         print(f"[{index}/{len(options.work)}] {row['case']} {row['mode']}", file=sys.stderr)
         run["rows"].append(row)
         path.write_text(json.dumps(run, indent=1) + "\n")

@@ -1,7 +1,11 @@
-"""The suite. Dense cases are the ones every library tunes for; irregular ones are the rest."""
+"""The suite. Dense cases are the ones every library tunes for; irregular ones are the rest.
+
+Nearby cases change the sizes or the type of another, to show whether its speed is an accident.
+"""
 
 import dataclasses
 import math
+from typing import Any
 
 # What an H200 reaches on a large matrix product and on a copy.
 FLOPS_PER_SECOND = {"bfloat16": 798e12, "float16": 798e12, "float32": 400e12}
@@ -160,4 +164,41 @@ CASES: list[Case] = [
     Conv("filterbank-50x1x15", IRREGULAR, 512, (16000,), 1, 15, (50,), "float16", pad="valid"),
     Conv("unet3d-32", IRREGULAR, 2, (128, 128, 128), 32, 32, (3, 3, 3), "float16"),
     Conv("long-causal-4k", IRREGULAR, 8, (4096,), 768, 768, (4096,), groups=768, pad="causal"),
+]
+
+
+def _near(name: str, change: str, **fields: Any) -> Case:
+    case = next(case for case in CASES if case.name == name)
+    return dataclasses.replace(case, name=f"{name}+{change}", group="nearby", **fields)
+
+
+CASES += [
+    _near("d128-4k-causal", "b5-3000-f16", batch=5, queries=3000, keys=3000, dtype="float16"),
+    _near("d64-4k", "b7-2500-f16", batch=7, queries=2500, keys=2500, dtype="float16"),
+    _near("vit-197", "b200-257", batch=200, queries=257, keys=257),
+    _near("t5-bias", "b24-760-f16", batch=24, queries=760, keys=760, dtype="float16"),
+    _near("mla-192-128", "b3-3000", batch=3, queries=3000, keys=3000),
+    _near("decode-b32-8k", "b48-5000-f16", batch=48, keys=5000, dtype="float16"),
+    _near("resnet-3x3-64", "b200-48-f16", batch=200, size=(48, 48), dtype="float16"),
+    _near("resnet-3x3-256", "b160-c384", batch=160, inputs=384, outputs=384),
+    _near("whisper-1d", "b24-c80-1024", batch=24, inputs=80, outputs=1024),
+    _near("resnet-stem", "b100-256-f16", batch=100, size=(256, 256), dtype="float16"),
+    _near(
+        "convnext-dw7",
+        "28-c192-f16",
+        size=(28, 28),
+        inputs=192,
+        outputs=192,
+        groups=192,
+        dtype="float16",
+    ),
+    _near(
+        "mamba-causal-dw4",
+        "b12-3000-c2560",
+        batch=12,
+        size=(3000,),
+        inputs=2560,
+        outputs=2560,
+        groups=2560,
+    ),
 ]

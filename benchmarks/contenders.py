@@ -50,8 +50,12 @@ def from_torch(
     train: bool,
     orders: Sequence[Sequence[int]],
     arrange: Callable[[Any], Any] = lambda tensor: tensor,
+    graph: bool = False,
 ) -> Contender:
-    """`orders` permutes each array into PyTorch's axes, and `arrange` sets its memory layout."""
+    """`orders` permutes each array into PyTorch's axes, and `arrange` sets its memory layout.
+
+    With `graph` the calls replay as a CUDA graph, so that short ones do not wait for the host.
+    """
     import torch
 
     sets = [
@@ -74,4 +78,20 @@ def from_torch(
         torch.cuda.synchronize()
         return [jax.dlpack.from_dlpack(tensor) for tensor in tensors]
 
-    return Contender(lambda: [one(s) for s in sets], lambda _: torch.cuda.synchronize(), results)
+    def every() -> list[Any]:
+        return [one(tensors) for tensors in sets]
+
+    run = _as_cuda_graph(every) if graph else every
+    return Contender(run, lambda _: torch.cuda.synchronize(), results)
+
+
+def _as_cuda_graph(function: Callable[[], Any]) -> Callable[[], Any]:
+    import torch
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        function()  # cuDNN cannot tune during a capture.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+        function()
+    return graph.replay

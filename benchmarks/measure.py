@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import attention, conv
 from benchmarks.cases import Case
 from benchmarks.contenders import Arrays, Contender
+from benchmarks.rivals import is_close_rival
 
 OPERATIONS = {"attention": attention, "conv": conv}
 
@@ -126,22 +127,32 @@ class Trial:
 
 
 def measure(
-    work: Sequence[tuple[Case, str]], names: Sequence[str], rounds: int, at_once: int
+    work: Sequence[tuple[Case, str]],
+    names: Sequence[str],
+    rounds: int,
+    at_once: int,
+    closest: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """Compiling takes most of a run, so `at_once` trials compile together. Each runs alone."""
+    """Compiling takes most of a run, so `at_once` trials compile together. Each runs alone.
+
+    With `closest`, a peer runs only on the cases where it is among the fastest.
+    """
     # XLA's autotuners take turns at the GPU. Those of other libraries do not.
     serial = [name for name in names if name.startswith(("torch", "tokamax"))]
 
+    def compile_some(trial: Trial, some: Sequence[str]) -> None:
+        for name in some:
+            if not closest or is_close_rival(name, trial.case, trial.mode):
+                trial.compile(name)
+
     def prepare(case_and_mode: tuple[Case, str]) -> Trial:
         trial = Trial(*case_and_mode)
-        for name in (name for name in names if name not in serial):
-            trial.compile(name)
+        compile_some(trial, [name for name in names if name not in serial])
         return trial
 
     for first in range(0, len(work), at_once):
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
             trials = list(pool.map(prepare, work[first : first + at_once]))
         while trials:
-            for name in serial:
-                trials[0].compile(name)
+            compile_some(trials[0], serial)
             yield trials.pop(0).check_and_time(rounds)

@@ -47,13 +47,14 @@ def _scratch_ratio(row: Row, peer: str) -> float | None:
 
 
 def _table(rows: Sequence[Row]) -> Iterator[list[str]]:
-    shown = [n for n in rows[0]["results"] if any(_cell(r["results"][n]) != "-" for r in rows)]
+    ran = (name for row in rows for name, each in row["results"].items() if _cell(each) != "-")
+    shown = list(dict.fromkeys(ran))
     yield ["case", *shown, "vs best peer"]
     yield ["---"] * (len(shown) + 2)
     for row in rows:
         yield [
             row["case"],
-            *(_cell(row["results"][name]) for name in shown),
+            *(_cell(row["results"].get(name, {})) for name in shown),
             _mean([speedup(row)]),
         ]
     means = (_mean([speedup(row, n) for row in rows]) if is_peer(n) else "" for n in shown)

@@ -51,7 +51,7 @@ def groups(summary: Summary) -> dict[str, list[Case]]:
     found: dict[str, list[Case]] = {}
     for case in CASES:
         if case.name in summary["cases"]:
-            group = case.group if "train" in case.modes else "decoding"
+            group = "decoding" if case.modes == ("fwd",) and case.group != "nearby" else case.group
             found.setdefault(f"{_NAMES[case.operation]}, {group}", []).append(case)
     return found
 
@@ -66,7 +66,7 @@ def _times(ratio: float | None) -> str:
 
 
 def _case_table(summary: Summary, cases: Sequence[Case]) -> Iterator[list[str]]:
-    modes = cases[0].modes
+    modes = max((case.modes for case in cases), key=len)
     titles = {"fwd": "Forward", "train": "`train`"}
     yield ["Case", *(text for mode in modes for text in (titles[mode], "Floor", "Speed-up"))]
     for case in cases:

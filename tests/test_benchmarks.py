@@ -5,10 +5,11 @@ from unittest import mock
 import jax
 import pytest
 
-from benchmarks import attention, cliffs, models, products, report, steps, summary
-from benchmarks.cases import Attention, Conv
-from benchmarks.measure import measure
-from tests.helpers import on_cpu
+from benchmarks import attention, cliffs, conv, models, products, report, steps, summary
+from benchmarks.cases import CASES, Attention, Conv
+from benchmarks.measure import OPERATIONS, measure
+from benchmarks.rivals import is_close_rival
+from tests.helpers import kernel_calls, lower_for_cuda, on_cpu, recording, shaped, training
 
 ATTENTION = Attention("tiny", "dense", 2, 16, 16, 4, 2, 8, causal=True, dtype="float32")
 CONV = Conv("small", "dense", 2, (9, 9), 4, 4, (3, 3), "float32")
@@ -37,6 +38,24 @@ def test_a_wrong_or_refusing_implementation_gets_no_time():
     table = report.render({"device": "a CPU", "rows": rows, "compile_seconds": []})
     assert "WRONG" in table
     assert "### conv, dense, fwd" in table
+
+
+def test_every_case_has_a_close_rival():
+    for case in CASES:
+        peers = list(filter(report.is_peer, OPERATIONS[case.operation].IMPLEMENTATIONS))
+        for mode in case.modes:
+            assert any(is_close_rival(peer, case, mode) for peer in peers), (case.name, mode)
+
+
+@pytest.mark.slow
+@pytest.mark.nvrtc
+@pytest.mark.usefixtures("hopper")
+def test_automatic_choice_is_timed_wherever_it_hands_a_product_to_xla():
+    for case in (case for case in CASES if case.operation == "conv"):
+        arrays = [shaped(*shape, dtype=case.dtype) for shape in case.shapes]
+        with recording():
+            calls = kernel_calls(lower_for_cuda(training(conv.jaxplay_conv(case)), *arrays))
+        assert is_close_rival("jaxplay-auto", case, "train") == (len(calls) < 3), case.name
 
 
 def test_each_product_is_timed():

@@ -1,0 +1,36 @@
+"""Which peers are worth timing on a case. Compiling and tuning all of them takes far longer."""
+
+import fnmatch
+
+from benchmarks.cases import Case
+
+# Where each has been the fastest on an H200, or within 5% of it.
+_STRONG_ON = {
+    "jaxplay": ["*"],
+    "jaxplay-auto": ["resnet-3x3-s2 train"],  # Elsewhere it runs the same kernels.
+    "fa3": ["d128-*", "llama-*", "window-*"],
+    "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-*"],
+    "torch-cudnn": [
+        *("d128-1k-causal *", "d128-16k fwd", "d64-*", "d256-*"),
+        *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-*"),
+    ],
+    "torch-flash": ["gpt2-* fwd", "cross-* train"],
+    "torch-flex": ["packed-*", "f32-* fwd"],
+    "tokamax": [
+        *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),
+        *("softcap-*", "t5-*", "cross-* train", "f32-* train"),
+    ],
+    "lax.conv": ["*"],  # It is what a JAX user has today.
+    "jnp-by-hand": ["mamba-*", "long-*"],
+    "torch-nchw": ["replk-*", "resnet-1x1 fwd"],
+    "torch-nhwc": [
+        *("resne*", "unet*", "whisper-*", "video-*", "mobilenet-* fwd", "convnext-* fwd"),
+        *("conformer-*", "wavenet-*", "filterbank-*"),
+    ],
+}
+
+
+def is_close_rival(peer: str, case: Case, mode: str) -> bool:
+    """A nearby case has the rivals of the one that it is named after."""
+    title = f"{case.name.partition('+')[0]} {mode}"
+    return any(fnmatch.fnmatch(title, pattern) for pattern in _STRONG_ON.get(peer, ()))
