@@ -59,11 +59,9 @@ class Parser {
     return buffer;
   }
 
-  // A tensor map whose first elements are never touched may start before its buffer.
-  Address ReadAddress(bool may_precede = false) {
+  Address ReadAddress() {
     const Address address{Buffer(), Word()};
-    Require(Fits(address.offset, 0, buffer_bytes_[address.buffer]) ||
-                (may_precede && address.offset < 0),
+    Require(Fits(address.offset, 0, buffer_bytes_[address.buffer]),
             "an address lies outside its buffer");
     return address;
   }
@@ -94,8 +92,8 @@ class Parser {
       launch.pointers.push_back({PatchOffset(launch, sizeof(void*)), ReadAddress()});
     }
     for (int64_t count = Word(); count > 0; --count) {
-      launch.tensor_maps.push_back({PatchOffset(launch, kTensorMapBytes),
-                                    ReadAddress(/*may_precede=*/true), ReadTensorMap()});
+      launch.tensor_maps.push_back(
+          {PatchOffset(launch, kTensorMapBytes), ReadAddress(), ReadTensorMap()});
     }
     return launch;
   }

@@ -38,6 +38,11 @@ def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
                 f"{name}'s head size is {size}; flash needs a multiple of 8 up to 256. "
                 'Use implementation="efficient".'
             )
+    vectors = max(math.prod(each.shape[:-1]) + each.shape[-2] for each in x[:2])
+    if spec.has_lengths and vectors >= 2**31:
+        reasons.append(
+            "with lengths, batch x positions x heads must be below 2^31. Split the call."
+        )
     return reasons + why_too_large(x, 64)
 
 
@@ -54,14 +59,20 @@ class _FlashCall(Call):
         sizes = (size, all_heads, length, self.batch)
         return TensorMap(buffer, sizes, strides, (PANEL, heads, rows, 1))
 
-    def positions_map(self, buffer: Buffer, rows: int) -> TensorMap:
+    def positions_map(self, buffer: Buffer, rows: int) -> Struct:
         """For `load_positions`, which explains the ragged form."""
-        plain = self.tensor_map(buffer, rows)
+        tensor_map = self.tensor_map(buffer, rows)
+        size, (head, position, example) = buffer.shape[-1], tensor_map.strides
         if not self.spec.has_lengths:
-            return plain
-        (size, heads, length, batch), (head, position, example) = plain.sizes, plain.strides
-        sizes, strides = (size, rows, length + 1, heads, batch), (position, position, head, example)
-        return TensorMap(buffer, sizes, strides, (PANEL, rows, 1, 1, 1), start=-rows * position)
+            return {"map": tensor_map, "batch_step": 0, "head_step": 0, "position_step": 0}
+        far, wrap = 2**30, 2**34 // buffer.dtype.itemsize
+        sizes = (size, far, (self.batch * example + position) // size, far + 1)
+        return {
+            "map": TensorMap(buffer, sizes, (position, size, wrap - position), (PANEL, rows, 1, 1)),
+            "batch_step": example // size,
+            "head_step": head // size,
+            "position_step": position // size,
+        }
 
     def bias_map(self, rows: int) -> TensorMap:
         assert self.bias is not None

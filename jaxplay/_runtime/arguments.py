@@ -49,7 +49,6 @@ class TensorMap:
     lower_corner: Sequence[int] = ()
     upper_corner: Sequence[int] = ()
     swizzle_bytes: int = 128
-    start: int = 0  # The element of the buffer at which the map begins. It may be negative.
     tf32: bool = False  # Loads round float32 to TF32.
 
 

@@ -136,8 +136,7 @@ class _Encoder:
             words += [at, self._buffers.index(buffer), 0]
         words.append(len(arguments.tensor_maps))
         for at, tensor_map in arguments.tensor_maps:
-            start = tensor_map.start * tensor_map.buffer.dtype.itemsize
-            words += [at, self._buffers.index(tensor_map.buffer), start, *_map_words(tensor_map)]
+            words += [at, self._buffers.index(tensor_map.buffer), 0, *_map_words(tensor_map)]
         return words
 
     def _in_blob(self, content: bytes) -> tuple[int, int]:

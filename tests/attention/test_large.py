@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxplay
 from jaxplay.backends import cuda
 from tests.attention.oracle import check_contract, inputs_of, kernels
+from tests.guard_pages import between_unmapped_pages
 from tests.helpers import assert_close, normal, random_on_device, training
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +33,16 @@ def test_4096_queries_on_77_keys(backend):
 def test_more_than_a_grid_axis_holds(backend, shape):
     inputs = random_on_device([shape] * 3, jnp.bfloat16)
     assert_close(step_on(backend)(*inputs), step_on("math")(*inputs), 1e-2)
+
+
+@pytest.mark.parametrize("size", [64, 192])
+def test_lengths_on_arrays_that_follow_unmapped_memory(size):
+    """To fill in zeros, TMA needs the memory at the start of a tensor map to exist."""
+    inputs = list(inputs_of(np.float16, 2, 150, 290, size=size).values())
+    lengths = {"query_seq_lengths": np.array([5, 100]), "key_value_seq_lengths": np.array([3, 200])}
+    step = step_on("flash", **lengths)
+    wanted = step(*inputs)
+    assert_close(step(*map(between_unmapped_pages, inputs)), wanted, 1e-3)
 
 
 @in_one_process

@@ -70,7 +70,7 @@ Row LocateRow(const EncodedMap& encoded, const Coordinates& at, bool write) {
   i64 offset = start + begin * map.element_bytes;
   for (size_t axis = 1; axis < map.sizes.size(); ++axis) {
     if (at[axis] < 0 || at[axis] >= map.sizes[axis]) return {};
-    offset += at[axis] * map.strides[axis - 1];
+    offset += u64(at[axis]) * map.strides[axis - 1];  // It may wrap round.
   }
   void* global = CheckGlobal(buffer, offset, (end - begin) * map.element_bytes, 1, write);
   return {static_cast<std::byte*>(global), begin - at[0], end - begin};

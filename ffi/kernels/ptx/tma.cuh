@@ -8,43 +8,29 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
+// Loads complete on an mbarrier.
 
-// Loads complete on an mbarrier. What is read only ONCE leaves the L2 cache first. Other loads name
-// no policy: even the normal one slows those that many blocks share.
-
-#define TMA_LOAD(RANK, COORDINATES, ...)                                               \
-  if constexpr (ONCE) {                                                                \
-    asm volatile("cp.async.bulk.tensor." RANK                                          \
-                 ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint" \
-                 " [%0], [%1, {" COORDINATES "}], [%2], %3;" ::"r"(destination),       \
-                 "l"(&map), "r"(barrier), "l"(evict_first()), __VA_ARGS__              \
-                 : "memory");                                                          \
-  } else {                                                                             \
-    asm volatile("cp.async.bulk.tensor." RANK                                          \
-                 ".shared::cluster.global.mbarrier::complete_tx::bytes"                \
-                 " [%0], [%1, {" COORDINATES "}], [%2];" ::"r"(destination),           \
-                 "l"(&map), "r"(barrier), "n"(0), __VA_ARGS__                          \
-                 : "memory");                                                          \
-  }
-
+// What is read only ONCE leaves the L2 cache first. Other loads name no policy: even the normal one
+// slows those that many blocks share.
 template <bool ONCE = false>
 DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z,
                      int w) {
-  TMA_LOAD("4d", "%4, %5, %6, %7", "r"(x), "r"(y), "r"(z), "r"(w))
+  if constexpr (ONCE) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
+        "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+        "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+        : "memory");
+  }
 }
-
-template <bool ONCE = false>
-DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z, int w,
-                     int v) {
-  TMA_LOAD("5d", "%4, %5, %6, %7, %8", "r"(x), "r"(y), "r"(z), "r"(w), "r"(v))
-}
-
-#undef TMA_LOAD
 
 // `window` is the corner of the first pixel's filter window and `tap` an offset within it. The copy
 // walks on from window to window, over rows and images.

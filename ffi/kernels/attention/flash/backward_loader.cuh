@@ -10,7 +10,8 @@
 
 template <class Config>
 struct BackwardArguments {
-  TensorMap query, key, value, output_gradient, key_gradient, value_gradient;
+  PositionsMap query, key, value, output_gradient;
+  TensorMap key_gradient, value_gradient;
   Problem<Config> problem;
   Schedule schedule;
   Global<float> statistics, query_gradient;
@@ -112,7 +113,7 @@ struct BackwardLoader {
     shared.work.store(work);
     shared.band.store(band);
     const u32 barrier = shared.key_ring.expect(key_slot, sizeof shared.keys + sizeof shared.values);
-    auto load = [&](auto& tile, const TensorMap& map) {
+    auto load = [&](auto& tile, const PositionsMap& map) {
       load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row,
                                      band.rows);
     };
@@ -130,7 +131,7 @@ struct BackwardLoader {
     shared.steps[stage].store(step);
     shared.visits[stage].store(visit);
     const u32 barrier = shared.query_ring.expect(query_slot, kBytes);
-    auto load = [&](auto& tile, const TensorMap& map) {
+    auto load = [&](auto& tile, const PositionsMap& map) {
       load_positions<Config::ragged>(tile, map, barrier, batch, visit.head, step.column, length);
     };
     load(shared.queries[stage], arguments.query);

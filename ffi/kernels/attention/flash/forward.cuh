@@ -253,7 +253,7 @@ struct FlashForward {
     if (thread_index() == 0) {
       prefetch_tensor_map(arguments.query);
       prefetch_tensor_map(arguments.key);
-      prefetch_tensor_map(arguments.value);
+      prefetch_tensor_map(arguments.value.map);
       shared.query_ring.initialise(1, Block::kComputeWarps);
       shared.key_ring.initialise(1, Block::kComputeWarps);
       shared.value_ring.initialise(1, Block::kComputeWarps);

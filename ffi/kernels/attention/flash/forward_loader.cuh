@@ -25,8 +25,10 @@ struct Decoding {
 
 template <class Config>
 struct ForwardArguments {
-  TensorMap query, key, value, output;  // Axes: size, head, position, batch.
-  TensorMap bias;                       // Axes: key, query, head, batch. Only if it is staged.
+  TensorMap query, key;  // Axes: size, head, position, batch.
+  PositionsMap value;
+  TensorMap output;
+  TensorMap bias;  // Axes: key, query, head, batch. Only if it is staged.
   Problem<Config> problem;
   Schedule schedule;
   LogSumExps log_sum_exps;
