@@ -183,7 +183,8 @@ def contender(name: str, case: Attention, inputs: Sequence[Arrays], train: bool)
 
 def sample(case: Attention, results: Arrays) -> Arrays:
     """The part of the output, or of an input or its gradient, that the last key head decides."""
-    batch = slice(None) if case.bias else slice(-1, None)  # The bias gradient sums over the batch.
+    # The bias gradient sums over the batch. Dropout's noise needs many rows to settle.
+    batch = slice(None) if case.bias or case.dropout else slice(-1, None)
     group = case.heads // case.key_heads
     parts = [x[batch, :, -heads:] for x, heads in zip(results, (group, group, 1, 1))]
     return parts + [bias[:, -group:] for bias in results[4:]]

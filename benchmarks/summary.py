@@ -35,13 +35,13 @@ def merge(summary: Summary, run: dict[str, Any], source: str) -> None:
         times = report.figures(row)
         if "wrong" in row["results"]["jaxplay"]:
             raise ValueError(f"in {source}, jaxplay is wrong on {row['case']} {row['mode']}")
+        if "jaxplay" not in times:
+            continue
+        figure: dict[str, Any] = {"microseconds": times["jaxplay"], "source": source}
         if speedup := report.speedup(row):
-            summary["cases"].setdefault(row["case"], {})[row["mode"]] = {
-                "microseconds": times["jaxplay"],
-                "speedup": round(speedup, 5),
-                "peer": min(filter(report.is_peer, times), key=times.__getitem__),
-                "source": source,
-            }
+            peer = min(filter(report.is_peer, times), key=times.__getitem__)
+            figure |= {"speedup": round(speedup, 5), "peer": peer}
+        summary["cases"].setdefault(row["case"], {})[row["mode"]] = figure
     for kind in ("steps", "modes"):
         summary[kind] |= run.get(kind, {})
 

@@ -49,7 +49,7 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
     if problem.taps == 1:
         ragged = problem.inputs % 64 or problem.outputs % 64
         return "pointwise products whose channels fill no tile" if ragged else None
-    if problem.role != Role.FILTER and dense and problem.shape(problem.role)[-1] < 48:
+    if problem.role != Role.FILTER and dense and min(problem.inputs, problem.outputs) < 48:
         return "dense products that fill half a tile"
     if problem.role == Role.INPUT and dense and stride > 1:
         return "dense, strided input gradients"
