@@ -28,6 +28,10 @@ lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) 
 )
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def variant_id(variant):
     return f"{variant[0]}-{np.dtype(variant[1])}-{variant[2]}-{variant[3]}"
 
@@ -79,8 +83,8 @@ def test_short_sequences_on_their_own_tiles(length):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("size", [24, on_gpu(64), on_gpu(128)])
-@pytest.mark.parametrize("soft_cap", [None, on_gpu(3.0)])
+@pytest.mark.parametrize("size", [24, slow(64), slow(128)])
+@pytest.mark.parametrize("soft_cap", [None, slow(3.0)])
 def test_enough_float32_tiles_for_large_blocks(size, soft_cap):
     heads = device.current_device().multiprocessors
     inputs = inputs_of(np.float32, 1, 250, 150, heads=heads, key_heads=heads, size=size)
@@ -92,7 +96,7 @@ def test_enough_float32_tiles_for_large_blocks(size, soft_cap):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("sizes", [(192, 128), on_gpu((136, 40)), on_gpu((160, 160))], ids=str)
+@pytest.mark.parametrize("sizes", [(192, 128), slow((136, 40)), slow((160, 160))], ids=str)
 def test_a_query_gradient_in_three_pieces_is_added_in_order(sizes):
     inputs = inputs_of(jnp.bfloat16, 1, 300, 300, size=sizes[0], value_size=sizes[1])
     with jaxplay.deterministic():
