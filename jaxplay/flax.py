@@ -7,6 +7,7 @@ Layers with no such hook, such as `ConvTranspose`, need `jaxplay.accelerate`.
 """
 
 import dataclasses
+import sys
 from typing import Any
 
 import jax
@@ -62,7 +63,6 @@ def attention_fn(
 
 
 def _sow(module: Any, weights: jax.Array) -> None:
-    from flax import nnx
-
-    collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+    nnx = sys.modules.get("flax.nnx")  # linen works with releases of jax that nnx cannot import.
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
     module.sow(collection, "attention_weights", weights)

@@ -86,6 +86,12 @@ def cpu_unless_marked(request):
 
 
 @pytest.fixture
+def nnx():
+    """It uses JAX's internals, so a new jax can break it. `.ci/run` then falls back on an older."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def hopper():
     with cuda.assume_device((9, 0)):
         yield

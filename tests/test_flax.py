@@ -1,11 +1,12 @@
 """The adapter against Flax's own layers: outputs and gradients."""
 
+import sys
+
 import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxplay.flax
 from tests.helpers import assert_close, normal, training
@@ -22,7 +23,7 @@ def linen_layers(**options):
     return stock.clone(attention_fn=jaxplay.flax.attention_fn), stock
 
 
-def nnx_layers(**options):
+def nnx_layers(nnx, **options):
     functions = (jaxplay.flax.attention_fn, nnx.dot_product_attention)
     return [
         nnx.MultiHeadAttention(2, 16, attention_fn=each, rngs=nnx.Rngs(0), **options)
@@ -42,32 +43,41 @@ def test_linen(dtype, tolerance):
 
 
 @pytest.mark.parametrize("options", [{"mask": CAUSAL}, {"is_causal": True}], ids=["mask", "causal"])
-def test_nnx(options):
+def test_nnx(nnx, options):
     def step(layer):
         return jax.jit(training(lambda layer, x: layer(x, **options)))(layer, X)
 
-    assert_close(*map(step, nnx_layers(decode=False, use_bias=False)), 1e-5)
+    assert_close(*map(step, nnx_layers(nnx, decode=False, use_bias=False)), 1e-5)
 
 
-def test_decoding_with_a_cache():
-    ours, stock = nnx_layers(decode=True)
+def test_decoding_with_a_cache(nnx):
+    ours, stock = nnx_layers(nnx, decode=True)
     ours.init_cache(X.shape)
     tokens = [ours(X[:, i : i + 1]) for i in range(9)]
     assert_close(jnp.concatenate(tokens, 1), stock(X, mask=CAUSAL, decode=False), 1e-5)
 
 
-def test_sown_weights():
-    def from_linen(layer):
+def assert_same_sown_weights(ours, stock):
+    assert jax.tree.leaves(ours)[1].shape == (2, 2, 9, 9)
+    assert_close(ours, stock, 1e-5)
+
+
+def test_linen_sows_weights_without_nnx(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delattr(flax, "nnx", raising=False)
+
+    def sown(layer):
         parameters = {"params": layer.init(KEY, X)["params"]}
         return layer.apply(parameters, X, mask=CAUSAL, sow_weights=True, mutable="intermediates")
 
-    def from_nnx(layer):
+    assert_same_sown_weights(*map(sown, linen_layers()))
+
+
+def test_nnx_sows_weights(nnx):
+    def sown(layer):
         return layer(X, mask=CAUSAL, sow_weights=True), nnx.pop(layer, nnx.Intermediate)
 
-    for results in (map(from_linen, linen_layers()), map(from_nnx, nnx_layers(decode=False))):
-        ours, stock = results
-        assert jax.tree.leaves(ours)[1].shape == (2, 2, 9, 9)
-        assert_close(ours, stock, 1e-5)
+    assert_same_sown_weights(*map(sown, nnx_layers(nnx, decode=False)))
 
 
 @pytest.mark.parametrize("broadcast", [True, False])
@@ -90,18 +100,20 @@ def test_dropout(broadcast):
     ],
     ids=["strided", "causal-depthwise", "transposed"],
 )
-def test_conv(options):
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_conv(library, options, request):
     def from_linen(**hook):
         layer = flax.linen.Conv(32, (3,), use_bias=False, **options, **hook)
         return training(layer.apply), layer.init(KEY, X)
 
     def from_nnx(**hook):
+        nnx = request.getfixturevalue("nnx")
         layer = nnx.Conv(16, 32, 3, use_bias=False, rngs=nnx.Rngs(0), **options, **hook)
         return training(lambda layer, x: layer(x)), layer
 
-    for make in (from_linen, from_nnx):
-        step, state = make(conv_general_dilated=jaxplay.flax.conv_general_dilated)
-        assert "jaxplay_conv_filter_gradient" in str(jax.make_jaxpr(step)(state, X))
-        stock, _ = make()
-        wanted = jax.jit(stock)(make()[1], X)
-        assert_close(jax.jit(step)(state, X), wanted, 2e-2 if "dtype" in options else 1e-5)
+    make = from_linen if library == "linen" else from_nnx
+    step, state = make(conv_general_dilated=jaxplay.flax.conv_general_dilated)
+    assert "jaxplay_conv_filter_gradient" in str(jax.make_jaxpr(step)(state, X))
+    stock, stock_state = make()
+    wanted = jax.jit(stock)(stock_state, X)
+    assert_close(jax.jit(step)(state, X), wanted, 2e-2 if "dtype" in options else 1e-5)

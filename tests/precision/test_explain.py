@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxplay
@@ -84,7 +83,7 @@ def test_it_says_what_to_change(a, b, capability, reason):
         assert reason in str(explain(jnp.matmul, a, b))
 
 
-def test_loops_count_and_a_library_layer_gets_the_users_line():
+def test_loops_count_and_a_library_layer_gets_the_users_line(nnx):
     layer = nnx.Conv(64, 64, 3, feature_group_count=64, rngs=nnx.Rngs(0))
 
     def stack(layer, x, depth):

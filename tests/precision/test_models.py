@@ -5,7 +5,6 @@ import flax.linen
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxplay
 from tests.helpers import assert_close, normal
@@ -26,19 +25,23 @@ def assert_transformed(transform, function, *arguments):
         assert "conv_general_dilated" not in types
 
 
-class Network(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.up = nnx.ConvTranspose(3, 8, (3, 3), 2, use_bias=False, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-        self.head = nnx.Linear(8, 5, rngs=rngs)
+@pytest.fixture
+def network(nnx):
+    class Network(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.up = nnx.ConvTranspose(3, 8, (3, 3), 2, use_bias=False, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+            self.head = nnx.Linear(8, 5, rngs=rngs)
 
-    def __call__(self, x, train):
-        x = self.norm(self.up(x), use_running_average=not train)
-        if train:
-            x = self.dropout(x)
-            self.variance = nnx.Intermediate(x.var())
-        return self.head(x)
+        def __call__(self, x, train):
+            x = self.norm(self.up(x), use_running_average=not train)
+            if train:
+                x = self.dropout(x)
+                self.variance = nnx.Intermediate(x.var())
+            return self.head(x)
+
+    return Network
 
 
 def loss(model, x, train):
@@ -47,8 +50,8 @@ def loss(model, x, train):
 
 @transforms
 @pytest.mark.parametrize("how", ["argument", "model", "method"])
-def test_nnx_state_updates_arrive(transform, tolerance, how):
-    ours, stock = Network(), Network()
+def test_nnx_state_updates_arrive(nnx, network, transform, tolerance, how):
+    ours, stock = network(), network()
     for _ in range(2):
         if how == "argument":
             got = transform(lambda model, x, train: model(x, train))(ours, X, train=True)
@@ -61,14 +64,14 @@ def test_nnx_state_updates_arrive(transform, tolerance, how):
 
 
 @transforms
-def test_nnx_training(transform, tolerance):
+def test_nnx_training(nnx, network, transform, tolerance):
     def step(function):
-        model = Network()
+        model = network()
         gradient = nnx.jit(nnx.grad(function), static_argnums=2)(model, X, True)
         return gradient, model.norm.var[...]
 
     assert_close(step(transform(loss)), step(loss), tolerance)
-    assert_transformed(transform, lambda x: transform(loss)(Network(), x, False), X)
+    assert_transformed(transform, lambda x: transform(loss)(network(), x, False), X)
 
 
 @transforms
