@@ -110,6 +110,18 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
     assert_compile_cleanly(kernels)
 
 
+@pytest.mark.slow
+def test_depthwise_takes_no_more_code_in_float16():
+    """The compiler is apt to widen a float16 weight anew for each use."""
+
+    def code_bytes(dtype):
+        arrays = shaped(64, 28, 28, 96, dtype=dtype), shaped(7, 7, 1, 96, dtype=dtype)
+        (kernel,) = kernels_of(functools.partial(jaxplay.conv, groups=96), *arrays)
+        return len(compile.compile_kernel(kernel, (9, 0))[0])
+
+    assert code_bytes(jnp.float16) < 1.05 * code_bytes(jnp.bfloat16)
+
+
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (12, 0)], ids=str)
 def test_direct_and_fft_compile_for_other_chips(capability):
     def everything(x, stem, depthwise, long):

@@ -126,8 +126,9 @@ struct Softmax {
   static DEVICE Pair own_largest(const Fragment<N>& scores, float factor) {
     // Two chains per row, to hide the latency of each instruction.
     float top[4] = {scores[0], scores[1], scores[2], scores[3]};
-    UNROLL for (int i = 4; i < scores.kSize; ++i) top[i % 4] =
-        maximum_or_nan(top[i % 4], scores[i]);
+    UNROLL for (int i = 4; i < scores.kSize; ++i) {
+      top[i % 4] = maximum_or_nan(top[i % 4], scores[i]);
+    }
     return {maximum_or_nan(top[0], top[1]) * factor, maximum_or_nan(top[2], top[3]) * factor};
   }
 

@@ -37,7 +37,7 @@ struct Depthwise {
                               const typename Geometry::Slab& slab, int input_channel,
                               int filter_channel, Sums& sums) {
     const Geometry& lattice = arguments.lattice;
-    Values weights[kTapsY][kTapsX];
+    float weights[kTapsY][kTapsX][kChannels];
     lattice.load_slab(arguments.filter, tile, slab, filter_channel,
                       lattice.result_channels * arguments.summed, weights);
     lattice.for_windows(arguments.input, tile, slab, input_channel,

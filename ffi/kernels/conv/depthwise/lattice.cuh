@@ -71,17 +71,18 @@ struct Lattice {
     return !Config::ragged || (slab.y + tap_y < tile.y.taps && slab.x + tap_x < tile.x.taps);
   }
 
-  // `channels` counts the filter's.
+  // `channels` counts the filter's. Left in float16, a weight would be widened again and again.
   DEVICE void load_slab(Global<Element> filter, const Tile& tile, const Slab& slab, int channel,
-                        int channels, Values (&weights)[kTapsY][kTapsX]) const {
+                        int channels, float (&weights)[kTapsY][kTapsX][kChannels]) const {
     const int line = z.tap(tile.z, slab.z) * y.filter_taps + y.tap(tile.y, slab.y);
     const Cursor first(filter, (line * x.filter_taps + x.tap(tile.x, slab.x)) * channels + channel);
     const int tap_bytes = channels * sizeof(Element);
     UNROLL for (int j = 0; j < kTapsY; ++j) {
       const Cursor row = first.moved(j * y.tap_step * x.filter_taps, tap_bytes);
       UNROLL for (int i = 0; i < kTapsX; ++i) {
-        weights[j][i] =
+        const Values tap =
             Values::load(row.moved(i, x.tap_step * tap_bytes), 0, has_tap(tile, slab, j, i));
+        UNROLL for (int c = 0; c < kChannels; ++c) weights[j][i][c] = tap[c];
       }
     }
   }
@@ -98,7 +99,7 @@ struct Lattice {
       const Cursor line(array, i64(pixel) * result_channels + channel);
       UNROLL for (int column = 0; column < kWidth; ++column) {
         visit(row, column, line.moved(column, column_bytes),
-              exists && x.result(tile.x, column) < x.results);
+              exists & (x.result(tile.x, column) < x.results));
       }
     }
   }
@@ -117,8 +118,8 @@ struct Lattice {
       const int pixel = (first_line + at) * x.size + first;
       const Cursor line(array, i64(pixel) * read_channels + channel);
       UNROLL for (int i = 0; i < (kWidth - 1) * kStrideX + kTapsX; ++i) {
-        const Values values = Values::load(line.moved(i, point_bytes), 0,
-                                           exists && is_below(first + i * x.dilation, x.size));
+        const bool inside = exists & is_below(first + i * x.dilation, x.size);  // && branches.
+        const Values values = Values::load(line.moved(i, point_bytes), 0, inside);
         UNROLL for (int row = 0; row < kHeight; ++row) {
           UNROLL for (int column = 0; column < kWidth; ++column) {
             const int tap_y = j - row * kStrideY, tap_x = i - column * kStrideX;
