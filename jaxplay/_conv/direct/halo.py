@@ -22,6 +22,7 @@ def _config(tiling: Tiling, **more: Setting) -> tuple[tuple[str, Setting], ...]:
         "Element": matrices.problem.dtype,
         "unit_bytes": matrices.unit_bytes,
         "whole_units": matrices.whole_units,
+        "thread_units": tiling.halo.thread_units,
         "banded": matrices.banded,
         "warps": halo_tiles.WARPS,
         "row_tiles": tiling.row_tiles,

@@ -52,6 +52,11 @@ class Halo:
     group_units: int
     groups: int
     banded: bool
+    by_pixel: bool = False  # One thread loads all units of a group.
+
+    @property
+    def thread_units(self) -> int:
+        return self.group_units if self.by_pixel else 1
 
     @functools.cached_property
     def pixels(self) -> list[int]:
@@ -129,7 +134,7 @@ class Halo:
             "taps": extents(self.taps),
             "column_stride": divisor(self._strides[2]),
             "group_units": divisor(self.group_units),
-            "units": divisor(self.groups * self.group_units),
+            "pixel_threads": divisor(self.groups * self.group_units // self.thread_units),
             "groups": groups,
             "group_channels": array.shape[-1] // groups,
             "unit_step": unit,

@@ -62,6 +62,8 @@ class Matrices:
                     units,
                     self.group_warps,
                     self.banded,
+                    # Gathering narrow units is mostly finding their addresses.
+                    by_pixel=self.unit_bytes == 4 and not self.whole_units,
                 )
             if units * self.unit_bytes <= 64 and max(taps) > 1:
                 axis = next(axis for axis in range(3) if taps[axis] > 1)

@@ -11,8 +11,9 @@
 template <class Config>
 struct HaloFilterGradient {
   using Element = typename Config::Element;
-  using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::banded>;
-  using Gradient = Halo<Element, 16, Config::whole_gradient_units, Config::banded>;
+  using Input =
+      Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units, Config::banded>;
+  using Gradient = Halo<Element, 16, Config::whole_gradient_units, 1, Config::banded>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;
   static constexpr int kColumns = 8 * kColumnTiles;

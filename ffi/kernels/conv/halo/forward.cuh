@@ -14,7 +14,8 @@ template <class Config>
 struct HaloConvolution {
   using Element = typename Config::Element;
   using Result = typename Config::Result;
-  using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::banded>;
+  using Input =
+      Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units, Config::banded>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;
   static constexpr int kColumns = 8 * kColumnTiles;

@@ -53,12 +53,14 @@ struct Region {
   int group, unit;
 };
 
-// With WHOLE_UNITS, a group's channels fill whole units, which cp.async can then copy.
-template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, bool BANDED>
+// With WHOLE_UNITS, a group's channels fill whole units, which cp.async can then copy. A thread
+// loads THREAD_UNITS neighbouring units of one group.
+template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, int THREAD_UNITS, bool BANDED>
 struct Halo {
   static constexpr int kUnitBytes = UNIT_BYTES, kUnitWords = UNIT_BYTES / 4;
   static constexpr int kUnitElements = UNIT_BYTES / sizeof(Element);
   using Unit = Vector<u32, kUnitWords>;
+  static_assert(!WHOLE_UNITS || THREAD_UNITS == 1);
 
   struct Axis {
     int size, corner;
@@ -70,7 +72,8 @@ struct Halo {
   Axis axes[3];
   Extents pixels, taps;
   Divisor column_stride;
-  Divisor group_units, units;  // Of a pixel: in one group, and in all that the halo holds.
+  Divisor group_units;    // In one pixel.
+  Divisor pixel_threads;  // That load one pixel, for all of the halo's groups.
   int groups, group_channels;
   int unit_step, pixel_step, line_step, slice_step, phase_step;  // In bytes.
 
@@ -129,12 +132,13 @@ struct Halo {
     return {int(number), x, is_below(y, axes[1].size) && is_below(z, axes[2].size)};
   }
 
-  // A thread keeps to one unit. It loads those of several pixels before it waits for any.
+  // A thread keeps to the same units. It loads those of several pixels before it waits for any.
   template <int THREADS>
   DEVICE void load_units(u32 start, const Region& region, const Point& origin) const {
-    constexpr int kAtOnce = WHOLE_UNITS ? 1 : 4;
+    constexpr int kAtOnce = WHOLE_UNITS ? 1 : kUnitWords == 1 ? 6 : 4;
     int first = thread_index();
-    const int unit = units.take_remainder(first), step = units.quotient(THREADS);
+    const int unit = pixel_threads.take_remainder(first) * THREAD_UNITS;
+    const int step = pixel_threads.quotient(THREADS);
     int group = unit;
     const int in_group = (region.unit + group_units.take_remainder(group)) * kUnitElements;
     group += region.group;
@@ -144,7 +148,7 @@ struct Halo {
     const int count = first < step ? pixels.volume() : 0;
 
     NO_UNROLL for (; first < count; first += kAtOnce * step) {
-      Unit held[kAtOnce];
+      Unit held[kAtOnce][THREAD_UNITS];
       u32 addresses[kAtOnce];
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
         const Point pixel = pixels.point(first + i * step);
@@ -156,20 +160,25 @@ struct Halo {
         if constexpr (WHOLE_UNITS) {
           copy_chunk<kUnitBytes>(addresses[i], place, exists && channels_left > 0);
         } else {
-          held[i] = gather(place, exists ? channels_left : 0);
+          UNROLL for (int j = 0; j < THREAD_UNITS; ++j) {
+            held[i][j] = gather(place, j * kUnitElements, exists ? channels_left : 0);
+          }
         }
       }
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        if (!WHOLE_UNITS && first + i * step < count) store_shared(addresses[i], held[i]);
+        if (WHOLE_UNITS || first + i * step >= count) continue;
+        UNROLL for (int j = 0; j < THREAD_UNITS; ++j) {
+          store_shared(addresses[i] + j * unit_step, held[i][j]);
+        }
       }
     }
   }
 
-  DEVICE Unit gather(Cursor<Element> first, int channels) const {
+  DEVICE Unit gather(Cursor<Element> place, int first, int channels) const {
     constexpr int kPerWord = 4 / sizeof(Element);
     Unit unit = {};
     UNROLL for (int i = 0; i < kUnitElements; ++i) {
-      const u32 bits = Run<Element, 1>::load(first, i, i < channels).words[0];
+      const u32 bits = Run<Element, 1>::load(place, first + i, first + i < channels).words[0];
       unit.at[i / kPerWord] |= bits << i % kPerWord * 16;
     }
     return unit;
