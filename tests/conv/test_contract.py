@@ -64,6 +64,7 @@ IRREGULAR = {
     "groups-of-8": ((2, 9, 11, 80), (3, 3, 8, 80), dict(groups=10, padding=HALF)),
     "groups-of-4": ((2, 9, 11, 40), (3, 3, 4, 40), dict(groups=10, padding=HALF, stride=2)),
     "groups-of-3-and-5": ((2, 40, 9), (4, 3, 15), dict(groups=3, dilation=2)),
+    "groups-of-5": ((2, 30, 31, 10), (3, 3, 5, 16), dict(groups=2, padding=HALF, stride=(1, 2))),
     "patches": ((2, 32, 48, 3), (16, 16, 3, 40), dict(stride=16)),
     "far-apart": ((1, 3, 700, 8), (2, 3, 8, 8), dict(dilation=(1, 300), stride=(1, 11))),
 }
@@ -167,6 +168,24 @@ def test_nan_stays_in_its_depthwise_window(case):
     x[1, 90, 3] = np.nan
     y = np.asarray(jaxplay.conv(x, w, **geometry, implementation="direct"), np.float32)
     np.testing.assert_array_equal(np.isnan(y), np.isnan(exact(x, w, **geometry)[0]))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("case", ["depthwise-3-channels", "groups-of-3-and-5", "depthwise-3x3"])
+@pytest.mark.parametrize("spoiled", [0, 2], ids=["input", "cotangent"])
+def test_direct_keeps_nan_in_its_group_and_loses_none(case, spoiled):
+    x_shape, w_shape, geometry = CASES[case]
+    geometry = {"padding": [(0, 0)] * (len(w_shape) - 2)} | geometry
+    y_shape = exact(np.zeros(x_shape), np.zeros(w_shape), **geometry)[0].shape
+    arrays = normal([x_shape, w_shape, y_shape], jnp.bfloat16)
+    arrays[spoiled].flat[-1] = np.nan  # In the last group, where a tile reaches past the edge.
+    results = with_gradients(
+        lambda x, w: jaxplay.conv(x, w, **geometry, implementation="direct"), arrays[:2], arrays[2]
+    )
+    for got, wanted in zip(results, exact(*arrays, **geometry)):
+        found = np.isnan(got.astype(np.float32))
+        assert found[np.isnan(wanted)].all()
+        assert not found[..., : -got.shape[-1] // geometry["groups"]].any()
 
 
 @backends
