@@ -37,6 +37,7 @@ def test_shapes(backend, shape, causal):
 
 @backends
 @pytest.mark.parametrize("size", [32, 128, 256])
+@pytest.mark.half_slow
 def test_float16(backend, size):
     check_contract(
         backend, inputs_of(np.float16, queries=140, keys=140, size=size), {"is_causal": True}
@@ -45,6 +46,7 @@ def test_float16(backend, size):
 
 @pytest.mark.parametrize("backend", ["math", on_kernel("efficient")])
 @pytest.mark.parametrize("size", [5, 64, 200])
+@pytest.mark.half_slow
 def test_float32_at_highest_precision(backend, size):
     formula = Formula(inputs_of(np.float32, 1, 90, 330, size=size), {"local_window_size": 200})
     assert max(formula.errors(backend, "highest")) <= 1e-5
@@ -60,6 +62,7 @@ def test_float32_takes_tf32_by_default(size):
 
 @pytest.mark.parametrize("backend", ["math", on_kernel("efficient")])
 @pytest.mark.parametrize(("size", "value_size"), [(1, 3), (29, 30), (300, 129), (512, 512)])
+@pytest.mark.half_slow
 def test_any_head_size(backend, size, value_size):
     inputs = inputs_of(jnp.bfloat16, 1, size=size, value_size=value_size)
     check_contract(backend, inputs, {"is_causal": True})

@@ -70,6 +70,7 @@ def test_options(backend, option):
 @pytest.mark.sanitize
 @kernels
 @pytest.mark.parametrize("size", [32, 256])
+@pytest.mark.half_slow
 def test_everything_with_other_sizes(backend, size):
     more, options = OPTIONS["everything"]
     inputs = inputs_of(jnp.bfloat16, queries=T, keys=S, key_heads=1, size=size)
@@ -94,6 +95,7 @@ def test_options_on_every_tile(backend, size, option):
     [(1, 5000, 4, 1), (3, 700, 6, 2), (40, 2100, 4, 1), (1, 130, 70, 1)],
 )
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "everything"])
+@pytest.mark.half_slow
 def test_decoding(plain, queries, keys, heads, key_heads):
     """Heads are packed, and keys split over blocks, some of which then see nothing."""
     inputs = inputs_of(jnp.bfloat16, 1, queries, keys, heads, key_heads)
@@ -152,6 +154,7 @@ def test_wholly_hidden_tiles_are_skipped(backend, kind):
     ],
     ids=str,
 )
+@pytest.mark.half_slow
 def test_deterministic_gradients(backend, size, bias):
     inputs = inputs_of(jnp.bfloat16, 3, 400, 400, size=size)
     inputs |= {"bias": normal([bias], np.float32)[0]} if bias else {}
