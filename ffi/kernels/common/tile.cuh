@@ -69,10 +69,10 @@ struct alignas(1024) Tile {
   }
 
   // One thread loads the tile. The map's box is one panel, and its columns are its first axis.
-  template <bool ONCE = false, class... Coordinates>
-  DEVICE void load(const TensorMap& map, u32 barrier, int column, Coordinates... outer) {
+  template <bool ONCE = false>
+  DEVICE void load(const TensorMap& map, u32 barrier, int column, int y, int z, int w) {
     UNROLL for (int i = 0; i < kPanels; ++i) {
-      tma_load<ONCE>(panel(i), map, barrier, column + i * kPanel, outer...);
+      tma_load<ONCE>(panel(i), map, barrier, column + i * kPanel, y, z, w);
     }
   }
 };

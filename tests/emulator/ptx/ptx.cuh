@@ -238,10 +238,10 @@ void wait_copies() {
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 
-template <bool ONCE = false, class... Coordinates>
-void tma_load(u32 destination, const TensorMap& map, u32 barrier, Coordinates... at) {
-  const int coordinates[] = {at...};
-  emulator::TensorLoad(destination, &map, barrier, sizeof...(at), coordinates, nullptr);
+template <bool ONCE = false>
+void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  const int coordinates[] = {x, y, z, w};
+  emulator::TensorLoad(destination, &map, barrier, 4, coordinates, nullptr);
 }
 
 template <int RANK>
