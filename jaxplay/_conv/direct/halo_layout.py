@@ -52,11 +52,7 @@ class Halo:
     group_units: int
     groups: int
     banded: bool
-    by_pixel: bool = False  # One thread loads all units of a group.
-
-    @property
-    def thread_units(self) -> int:
-        return self.group_units if self.by_pixel else 1
+    thread_units: int = 1  # That one thread loads, of one group.
 
     @functools.cached_property
     def pixels(self) -> list[int]:

@@ -63,7 +63,7 @@ class Matrices:
                     self.group_warps,
                     self.banded,
                     # Gathering narrow units is mostly finding their addresses.
-                    by_pixel=self.unit_bytes == 4 and not self.whole_units,
+                    thread_units=units if self.unit_bytes == 4 and not self.whole_units else 1,
                 )
             if units * self.unit_bytes <= 64 and max(taps) > 1:
                 axis = next(axis for axis in range(3) if taps[axis] > 1)
