@@ -12,9 +12,10 @@ def _per_axis(value, rank):
     return value if isinstance(value, tuple | list) else [value] * rank
 
 
-def exact(x, w, cotangent=None, *, padding, stride=1, dilation=1, groups=1):
+def exact(x, w, cotangent=None, *, padding=None, stride=1, dilation=1, groups=1):
     """Returns the output and both gradients. `padding` is a pair per axis."""
     rank = w.ndim - 2
+    padding = padding or [(0, 0)] * rank
     x, w = x.astype(np.float64), w.astype(np.float64)
     axes = list(
         zip(x.shape[1:], w.shape, padding, *(_per_axis(v, rank) for v in (stride, dilation)))
@@ -56,7 +57,6 @@ def check_contract(
     """Holds the output and both gradients to the error of rounding the exact answer once, which
     is what a plain run that accumulates in float32 gives. Unless the precision is "highest", a
     plain run also rounds float32 operands to TF32."""
-    geometry.setdefault("padding", [(0, 0)] * (len(w_shape) - 2))
     x, w, added = normal([x_shape, w_shape, w_shape[-1:]], dtype)
     shape = exact(x[:0], w, **geometry)[0].shape[1:]
     cotangent = normal([(len(x), *shape)], dtype, seed=1)[0].astype(result_dtype or dtype)

@@ -175,7 +175,6 @@ def test_nan_stays_in_its_depthwise_window(case):
 @pytest.mark.parametrize("spoiled", [0, 2], ids=["input", "cotangent"])
 def test_direct_keeps_nan_in_its_group_and_loses_none(case, spoiled):
     x_shape, w_shape, geometry = CASES[case]
-    geometry = {"padding": [(0, 0)] * (len(w_shape) - 2)} | geometry
     y_shape = exact(np.zeros(x_shape), np.zeros(w_shape), **geometry)[0].shape
     arrays = normal([x_shape, w_shape, y_shape], jnp.bfloat16)
     arrays[spoiled].flat[-1] = np.nan  # In the last group, where a tile reaches past the edge.
