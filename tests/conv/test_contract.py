@@ -65,6 +65,8 @@ IRREGULAR = {
     "groups-of-4": ((2, 9, 11, 40), (3, 3, 4, 40), dict(groups=10, padding=HALF, stride=2)),
     "groups-of-3-and-5": ((2, 40, 9), (4, 3, 15), dict(groups=3, dilation=2)),
     "groups-of-5": ((2, 30, 31, 10), (3, 3, 5, 16), dict(groups=2, padding=HALF, stride=(1, 2))),
+    "filter-bank": ((2, 90, 1), (21, 1, 251), dict(stride=2)),
+    "groups-of-2-and-63": ((2, 40, 16), (3, 2, 504), dict(groups=8)),
     "patches": ((2, 32, 48, 3), (16, 16, 3, 40), dict(stride=16)),
     "far-apart": ((1, 3, 700, 8), (2, 3, 8, 8), dict(dilation=(1, 300), stride=(1, 11))),
 }

@@ -15,7 +15,7 @@ WARPS = 8
 ROW_TILES = (2, 4, 7, 8)  # Of 16 rows, for each warp.
 FILTER_ROW_TILES = (1, 2, 3, 5, 7, 10)
 MAX_TILES, MAX_FILTER_TILES = 16, 28  # Of 16 x 8 sums, for each warp.
-_MAX_COLUMN_TILES = 4
+_MAX_COLUMN_TILES, _MAX_NARROW_COLUMN_TILES = 4, 8  # Of 8 columns, for each warp.
 
 # In cycles of one multiprocessor.
 _UNIT_CYCLES = 0.5
@@ -38,7 +38,10 @@ class Matrices:
         self.whole_units = self.read * width % self.unit_bytes == 0
 
         tiles = ceil_div(math.prod(self.fold) * self.written, 8)
-        warps = ceil_div(tiles, _MAX_COLUMN_TILES)
+        # Narrow units go without ldmatrix, so more columns share each load. With groups, a block
+        # could then have more columns than threads to store them.
+        narrow = self.unit_bytes == 4 and problem.groups == 1
+        warps = ceil_div(tiles, _MAX_NARROW_COLUMN_TILES if narrow else _MAX_COLUMN_TILES)
         self.column_tiles = ceil_div(tiles, warps)
         # A block takes enough groups to move whole lines of memory.
         line_groups = min(problem.groups, ceil_div(128, min(self.read, self.written) * width))
