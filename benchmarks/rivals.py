@@ -4,7 +4,8 @@ import fnmatch
 
 from benchmarks.cases import Case
 
-# Where each has been the fastest on an H200, or within 5% of it.
+# Where each has been the fastest on an H200, or within 5% of it. torch-nhwc also stands by on
+# depthwise layers, where XLA's autotuner can pick a very slow algorithm.
 _STRONG_ON = {
     "jaxplay": ["*"],
     "jaxplay-auto": ["resnet-3x3-s2 train"],  # Elsewhere it runs the same kernels.
@@ -22,9 +23,9 @@ _STRONG_ON = {
     ],
     "lax.conv": ["*"],  # It is what a JAX user has today.
     "jnp-by-hand": ["mamba-*", "long-*"],
-    "torch-nchw": ["replk-*", "resnet-1x1 fwd"],
+    "torch-nchw": ["replk-*", "resnet-1x1 fwd", "filterbank-* fwd"],
     "torch-nhwc": [
-        *("resne*", "unet*", "whisper-*", "video-*", "mobilenet-* fwd", "convnext-* fwd"),
+        *("resne*", "unet*", "whisper-*", "video-*", "mobilenet-*", "convnext-*"),
         *("conformer-*", "wavenet-*", "filterbank-*"),
     ],
 }
