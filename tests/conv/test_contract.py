@@ -69,6 +69,7 @@ IRREGULAR = {
     "groups-of-2-and-63": ((2, 40, 16), (3, 2, 504), dict(groups=8)),
     "patches": ((2, 32, 48, 3), (16, 16, 3, 40), dict(stride=16)),
     "far-apart": ((1, 3, 700, 8), (2, 3, 8, 8), dict(dilation=(1, 300), stride=(1, 11))),
+    "filter-bank-of-127": ((2, 90, 1), (9, 1, 127), {}),
 }
 CASES = DENSE | IRREGULAR
 

@@ -24,7 +24,7 @@ def _config(tiling: Tiling, **more: Setting) -> tuple[tuple[str, Setting], ...]:
         "whole_units": matrices.whole_units,
         "thread_units": tiling.halo.thread_units,
         "banded": matrices.banded,
-        "warps": halo_tiles.WARPS,
+        "warps": matrices.warps,
         "row_tiles": tiling.row_tiles,
         "column_tiles": matrices.column_tiles,
         "resident_blocks": tiling.resident_blocks,
@@ -125,7 +125,7 @@ def plan_convolution(
         "conv/halo/forward.cuh",
         "HaloConvolution",
         _config(tiling, Result=result.dtype, stored_run=run, one_pass=tiling.passes == 1),
-        32 * halo_tiles.WARPS,
+        32 * matrices.warps,
         0,
     )
     blocks = tiling.box_count * matrices.column_blocks * matrices.group_blocks
@@ -168,7 +168,7 @@ def plan_filter_gradient(
         "conv/halo/filter_gradient.cuh",
         "HaloFilterGradient",
         _config(tiling, whole_gradient_units=whole_units),
-        32 * halo_tiles.WARPS,
+        32 * matrices.warps,
         0,
     )
     plan.launch(kernel, splits * blocks, arguments, tiling.filter_gradient_bytes)

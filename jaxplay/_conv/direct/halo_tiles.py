@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxplay._conv.direct import sweeps as sweeping
 from jaxplay._conv.direct.halo_layout import Halo
-from jaxplay._conv.spec import Problem
+from jaxplay._conv.spec import Problem, Role
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.integers import ceil_div, even_share, next_power_of_two
 
-WARPS = 8
+_MIN_WARPS, _MAX_WARPS = 4, 8  # In a block.
+_RESIDENT_WARPS = 24  # At most, on a multiprocessor.
 ROW_TILES = (2, 4, 7, 8)  # Of 16 rows, for each warp.
 FILTER_ROW_TILES = (1, 2, 3, 5, 7, 10)
 MAX_TILES, MAX_FILTER_TILES = 16, 28  # Of 16 x 8 sums, for each warp.
@@ -45,18 +46,23 @@ class Matrices:
         self.column_tiles = ceil_div(tiles, warps)
         # A block takes enough groups to move whole lines of memory.
         line_groups = min(problem.groups, ceil_div(128, min(self.read, self.written) * width))
-        self.group_warps = min(WARPS, next_power_of_two(line_groups))  # A band needs all eight.
-        self.column_warps = min(next_power_of_two(warps), WARPS // self.group_warps, 4)
+        self.group_warps = min(_MAX_WARPS, next_power_of_two(line_groups))  # A band needs eight.
+        self.column_warps = min(next_power_of_two(warps), _MAX_WARPS // self.group_warps, 4)
         self.column_blocks = ceil_div(warps, self.column_warps)
         self.group_blocks = ceil_div(problem.groups, self.group_warps)
-        self.other_warps = WARPS // (self.group_warps * self.column_warps)
+        # A block waits while it gathers narrow units, and smaller blocks overlap more of that.
+        # The filter gradient loses by them. A block still needs a thread for each of its columns.
+        across = self.group_warps * self.column_warps
+        small = narrow and problem.role != Role.FILTER and 2 * across <= _MIN_WARPS
+        self.warps = _MIN_WARPS if small else _MAX_WARPS
+        self.other_warps = self.warps // across
         self.block_columns = self.column_warps * self.column_tiles * 8
 
     def halos(self, box: Sequence[int]) -> Iterator[Halo]:
         """With ever smaller shares of the window."""
         taps, units = [sweep.taps for sweep in self.sweeps], self.units
         while True:
-            if units * self.group_warps <= 32 * WARPS:
+            if units * self.group_warps <= 32 * self.warps:
                 yield Halo(
                     self.sweeps,
                     box,
@@ -90,7 +96,7 @@ class Matrices:
 
     def resident_blocks(self, row_tiles: int) -> int:
         registers = 4 * row_tiles * self.column_tiles + 48
-        return max(1, min(3, 65536 // (32 * WARPS * registers)))
+        return max(1, min(_RESIDENT_WARPS, 65536 // (32 * registers)) // self.warps)
 
 
 def _lengths(positions: int, most: int) -> set[int]:
@@ -177,7 +183,7 @@ def for_convolution(problem: Problem, device: Device) -> Tiling:
                     yield Tiling(matrices, halo, count, matrices.other_warps)
 
     def cycles(tiling: Tiling) -> float:
-        products = WARPS * tiling.steps * tiling.step_cycles()
+        products = matrices.warps * tiling.steps * tiling.step_cycles()
         one_pass = _PASS_CYCLES + _UNIT_CYCLES * tiling.halo.units + products
         blocks = tiling.box_count * matrices.column_blocks * matrices.group_blocks
         return ceil_div(blocks, device.multiprocessors) * (tiling.passes * one_pass + _PASS_CYCLES)
@@ -215,7 +221,7 @@ def for_filter_gradient(problem: Problem, device: Device) -> Tiling:
         shares = matrices.other_warps // tiling.row_warps
         steps = ceil_div(math.prod(tiling.halo.box), shares * 32 // width)
         loads = _UNIT_CYCLES * (tiling.halo.units + tiling.gradient_halo.units)
-        box = _PASS_CYCLES + loads + WARPS * steps * tiling.step_cycles()
+        box = _PASS_CYCLES + loads + matrices.warps * steps * tiling.step_cycles()
         splits, blocks = filter_gradient_splits(tiling, device)
         waves = ceil_div(splits * blocks, device.multiprocessors)
         return waves * (ceil_div(tiling.box_count, splits) + 1) * box

@@ -190,9 +190,10 @@ struct HaloConvolution {
     }
   }
 
-  // A thread keeps to one run of channels.
+  // A thread keeps to one run of channels. It loads those of several rows before it waits for any.
   static DEVICE void store(const Arguments& arguments, const Work& work) {
     using Values = Run<Result, Config::stored_run>;
+    constexpr int kAtOnce = 4;
     int row = thread_index();
     const int place = arguments.staged_runs.take_remainder(row) * Config::stored_run;
     const int step = arguments.staged_runs.quotient(kThreads);
@@ -210,13 +211,20 @@ struct HaloConvolution {
     const int pixel_bytes = groups * group_results * sizeof(Result);
     const Cursor first =
         Cursor(arguments.output, channel).moved(pixel_at(arguments, 0, fold), pixel_bytes);
-    UNROLL_TWICE for (; row < arguments.box.volume(); row += step) {
-      const u32 staged = shared_start() + row * arguments.staged_bytes;
-      const auto [pixel, room] = load_shared<Destination>(staged);
-      const auto values =
-          load_shared<Values>(staged + sizeof(Destination) + place * sizeof(Result));
-      if (fold.at[0] < room.at[0] && fold.at[1] < room.at[1] && fold.at[2] < room.at[2]) {
-        first.moved(pixel, pixel_bytes).store(0, values);
+    const int rows = arguments.box.volume();
+    NO_UNROLL for (; row < rows; row += kAtOnce * step) {
+      Destination to[kAtOnce];
+      Values values[kAtOnce];
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const u32 staged =
+            shared_start() + smaller(row + i * step, rows - 1) * arguments.staged_bytes;
+        to[i] = load_shared<Destination>(staged);
+        values[i] = load_shared<Values>(staged + sizeof(Destination) + place * sizeof(Result));
+      }
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        bool fits = row + i * step < rows;
+        UNROLL for (int axis = 0; axis < 3; ++axis) fits &= fold.at[axis] < to[i].room.at[axis];
+        if (fits) first.moved(to[i].pixel, pixel_bytes).store(0, values[i]);
       }
     }
   }
