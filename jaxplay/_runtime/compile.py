@@ -29,7 +29,8 @@ def nvrtc_version() -> tuple[int, int] | None:
 @functools.lru_cache(maxsize=512)
 def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
     """The kernel's machine code, from memory or disk if it has been compiled before."""
-    key = (nvrtc_version(), _options(compute_capability), headers_digest(), kernel.source())
+    sources = headers_digest(kernel.header), kernel.source()
+    key = (nvrtc_version(), _options(compute_capability), sources)
 
     def build() -> bytes:
         start = time.perf_counter()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -91,5 +92,14 @@ def headers() -> dict[str, bytes]:
 
 
 @functools.cache
-def headers_digest() -> str:
-    return hashlib.sha256(repr(headers()).encode()).hexdigest()
+def included_by(header: str) -> frozenset[str]:
+    """The header and all that it includes, directly or not."""
+    names = re.findall(r'^#include "(.+)"', headers()[header].decode(), re.MULTILINE)
+    return frozenset({header}.union(*map(included_by, names)))
+
+
+@functools.cache
+def headers_digest(header: str | None = None) -> str:
+    """Of the sources that make up `header`, or of all."""
+    names = sorted(headers() if header is None else included_by(header))
+    return hashlib.sha256(repr([(name, headers()[name]) for name in names]).encode()).hexdigest()

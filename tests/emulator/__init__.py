@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 
 from jaxplay._runtime import device, extension
-from jaxplay._runtime.kernel import headers_digest, kernel_folder
+from jaxplay._runtime.kernel import headers, headers_digest, kernel_folder
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -76,7 +76,8 @@ def machine():
 
 @functools.cache
 def _compile_kernel(kernel, compute_capability):
-    key = headers_digest(), _digest(*HERE.glob("*.h"), *HERE.rglob("*.cuh"))
+    own_sources = headers_digest(kernel.header if kernel.header in headers() else None)
+    key = own_sources, _digest(*HERE.glob("*.h"), *HERE.rglob("*.cuh"))
     # Hidden symbols keep the variants of one template apart.
     flags = ["-O1", "-march=native", "-fvisibility=hidden", "-x", "c++", "-"]
     return bytes(_build(kernel.symbol, key, flags, kernel.source()))

@@ -10,7 +10,7 @@ import pytest
 
 from jaxplay._runtime import cache, compile
 from jaxplay._runtime.arguments import ArgumentLayout
-from jaxplay._runtime.kernel import Kernel
+from jaxplay._runtime.kernel import Kernel, included_by
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +58,12 @@ for key in range(60):
     racers = [subprocess.Popen([sys.executable, "-c", script, cache.__file__]) for _ in range(4)]
     assert [racer.wait() for racer in racers] == [0] * 4
     assert [entry.suffix for entry in folder.iterdir()] == [".kernel"] * 60
+
+
+def test_a_kernel_depends_on_the_headers_that_it_includes_and_no_others():
+    names = included_by("attention/efficient/forward.cuh")
+    assert {"attention/softmax.cuh", "attention/logits.cuh", "ptx/mma.cuh"} <= names
+    assert not any(name.startswith(("conv/", "attention/flash/")) for name in names)
 
 
 def small_kernel(dtype, **arguments):
