@@ -14,7 +14,7 @@ from jaxplay.backends import cuda
 from tests.emulator import emulate
 from tests.helpers import on_cpu
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

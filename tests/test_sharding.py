@@ -1,4 +1,4 @@
-"""Values and collectives on four host devices. Kernels run on the emulator."""
+"""Values and collectives on several host devices. Kernels run on the emulator."""
 
 import functools
 import re
@@ -32,7 +32,7 @@ def _on_host_devices():
 
 
 def make_mesh(kind):
-    return jax.make_mesh((2, 2), ("x", "y"), AXIS_TYPES[kind], devices=jax.devices("cpu"))
+    return jax.make_mesh((2, 2), ("x", "y"), AXIS_TYPES[kind], devices=jax.devices("cpu")[:4])
 
 
 def attention(kernels):
@@ -84,6 +84,37 @@ def test_attention(kernels, kind, key_heads, query_spec, key_spec, expected):
         attention(kernels), shapes, [query_spec, key_spec, key_spec], make_mesh(kind)
     )
     assert expected is None or kind == "mixed" or found == expected
+
+
+@pytest.mark.emulator
+@pytest.mark.half_slow
+@pytest.mark.parametrize(
+    ("devices", "heads", "key_heads", "local_heads"),
+    [(8, 32, 4, 8), (8, 28, 4, 7), (8, 12, 12, 3), (4, 8, 2, 4), (4, 6, 6, 3), (6, 9, 3, 9)],
+)
+def test_heads_that_do_not_divide_the_mesh(devices, heads, key_heads, local_heads):
+    """Projections are split over all the devices, and XLA then splits heads over some of them."""
+
+    def layer(kernels, *projections):
+        return attention(kernels)(*(x.reshape(1, 16, -1, 32) for x in projections))
+
+    mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:devices])
+    shapes = [(16, 32 * count) for count in (heads, key_heads, key_heads)]
+    layers = [functools.partial(layer, kernels) for kernels in (True, False)]
+    text = compiled_step(layers[0], shapes, [P(None, "x")] * 3, mesh, layers[1])
+    found = re.findall(r"= \(f16\[1,16,(\d+),32\].*jaxplay_attention", text)
+    assert [int(count) for count in found] == [local_heads] * 2
+
+
+@KERNELS
+@pytest.mark.parametrize("devices", [4, 8])
+def test_channels_and_a_batch_that_do_not_divide_the_mesh(kernels, devices):
+    def layer(x, w):
+        return conv(kernels)(x.reshape(6, 12, 32), w.reshape(36, 3, 32).transpose(1, 2, 0))
+
+    mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:devices])
+    for specs in ([P("x"), P()], [P(), P("x")]):
+        assert "jaxplay_conv" in compiled_step(layer, [(2304,), (3456,)], specs, mesh) or not kernels
 
 
 @KERNELS

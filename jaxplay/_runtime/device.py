@@ -18,7 +18,10 @@ class Device:
     shared_bytes: int  # The most that one block can have.
     # Tests replace these two to run the kernels on an emulator.
     platform: str = "cuda"
-    compiler: Callable[[Kernel, tuple[int, int]], bytes] = compile.cubin
+    compiler: Callable[[Kernel, tuple[int, int]], bytes] = dataclasses.field(
+        default=compile.cubin,
+        repr=False,  # It would put an address into the fingerprint of each call.
+    )
 
 
 # The flagship of each generation. A plan is right for any number of multiprocessors.

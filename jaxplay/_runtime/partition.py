@@ -1,8 +1,8 @@
 """Splits an operation over devices, so that its launch plan sees concrete local shapes.
 
 A signature labels the axes along which the operation splits. An axis of size one is shared. A
-result that lacks a split axis is a partial sum, and is added up across devices. Whatever does not
-divide evenly is gathered.
+result that lacks a split axis is a partial sum, and is added up across devices. An array is gathered
+over the mesh axes that do not divide it evenly.
 """
 
 import dataclasses
@@ -19,6 +19,8 @@ from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxplay._runtime import submesh
 
 Labels = tuple[str | None, ...]
 Function = Callable[..., Sequence[jax.Array]]
@@ -48,8 +50,10 @@ class _Split:
                 taken = {axis for used in self.axes.values() for axis in used}
                 if not (label and axes) or size == 1 or label in self.axes or taken & set(axes):
                     continue
-                ways = math.prod(mesh.shape[axis] for axis in axes)
-                if all(n == 1 or n % ways == 0 for n in _sizes(label, labelled)):
+                common = math.gcd(*(n for n in _sizes(label, labelled) if n != 1))
+                while common % math.prod(mesh.shape[axis] for axis in axes):
+                    axes = axes[:-1]
+                if axes:
                     self.axes[label] = axes
 
         specs = [
@@ -113,6 +117,7 @@ def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> 
             )(*map(_reshard, operands, split.operands))
 
     def partition(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
+        mesh, operands = submesh.with_named_shardings(mesh, operands)
         split = _Split(signature, mesh, operands)
         results, inputs = (
             tuple(NamedSharding(mesh, spec) for spec in specs)
@@ -122,7 +127,7 @@ def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> 
 
     # XLA calls `partition` once it has chosen the split. On one device this is a plain call.
     function = custom_partitioning(lambda *arrays: tuple(local(*arrays)))
-    function.def_partition(partition, **_sharding_rule(signature, types))
+    function.def_partition(partition, decode_shardings=False, **_sharding_rule(signature, types))
     return function(*operands)
 
 

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
-from jaxplay._runtime import partition
+from jaxplay._runtime import fingerprint, partition
 from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.select import Choice, logger, why_not_concrete
 
@@ -43,8 +43,8 @@ def define_primitive(
         labelled = signature(*types, **params)
         results = partition.result_types(labelled, types)
 
-        def kernel_for(arrays: Sequence[Any]) -> Implementation | None:
-            if choose is None or kernels is None or any(x.size == 0 for x in (*arrays, *results)):
+        def backend_for(arrays: Sequence[Any]) -> str | None:
+            if choose is None or any(x.size == 0 for x in (*arrays, *results)):
                 return None
             policy = params["policy"]
             if policy.device is None or policy.device.platform != platform:
@@ -53,19 +53,21 @@ def define_primitive(
                 return None
             choice = choose(*arrays, **params)
             _log(name, arrays, choice)
-            return kernels.get(choice.require(name))
+            return choice.require(name)
 
-        kernel = kernel_for(types)
+        backend = backend_for(types)
+        kernel = kernels.get(backend) if kernels and backend else None
         if kernel is None and split_reference and not why_not_concrete(*types):
             kernel = reference if all(x.size for x in (*types, *results)) else None
         if kernel is None:
             return partition.run_on_xla(functools.partial(reference, **params), results, *operands)
-        return partition.run_locally(functools.partial(kernel, **params), labelled, *operands)
+        arrays = partition.run_locally(functools.partial(kernel, **params), labelled, *operands)
+        return fingerprint.mark(arrays, (name, backend, sorted(params.items())))
 
     for platform in (None, "cpu", "cuda"):
         rule = mlir.lower_fun(functools.partial(run, platform or "other"), multiple_results=True)
         mlir.register_lowering(primitive, rule, platform=platform)
-    if kernels:
+    if kernels or split_reference:
         partition.allow_partitioning(primitive)
     return primitive
 

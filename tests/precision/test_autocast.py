@@ -84,7 +84,7 @@ scaled_vjp.defvjp(
 
 
 def sharded(w, x):
-    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
     return jax.shard_map(lambda w, x: jax.nn.relu(layer(w, x) * 2) @ w, mesh=mesh, **specs)(w, x)
 
@@ -268,7 +268,7 @@ def test_eager_calls_trace_once_and_keep_other_arguments_static():
 
 def test_explicit_sharding_passes_through():
     mesh = jax.make_mesh(
-        (4,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+        (4,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:4]
     )
     with jax.set_mesh(mesh):
         gradient = jax.jit(jax.grad(autocast(mlp), 2))(W, B, jax.device_put(X, jax.P("data")))
