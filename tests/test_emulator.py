@@ -26,6 +26,7 @@ FAULTS = [  # In the order of faults.cuh.
     "no store",
     "divergent shuffle",
     "product before wait",
+    "no fence after loads",
 ]
 (X,) = normal([(16, 64)], np.float16)
 
@@ -69,7 +70,8 @@ def test_what_is_not_waited_for_or_never_written_is_wrong(fault):
         ({"fault": "wrong byte count"}, "deadlock.*waits for an mbarrier"),
         ({"fault": "divergent shuffle"}, "deadlock.*waits for its warp"),
         ({"fault": "product before wait"}, "an operand of wgmma changes"),
-        ({"fault": "no fence"}, "without a fence"),
+        ({"fault": "no fence"}, "stored without a fence"),
+        ({"fault": "no fence after loads"}, "loaded without a fence"),
         ({"fault": "no wait for store"}, "exits before its bulk stores"),
         ({"shared_bytes": 228 * 1024}, "too much shared memory"),
         ({"strides": (60, 64, 64)}, "illegal tensor map: a stride is misaligned"),

@@ -114,7 +114,9 @@ def test_channels_and_a_batch_that_do_not_divide_the_mesh(kernels, devices):
 
     mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:devices])
     for specs in ([P("x"), P()], [P(), P("x")]):
-        assert "jaxplay_conv" in compiled_step(layer, [(2304,), (3456,)], specs, mesh) or not kernels
+        assert (
+            "jaxplay_conv" in compiled_step(layer, [(2304,), (3456,)], specs, mesh) or not kernels
+        )
 
 
 @KERNELS

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplay._attention.spec import Spec
+from jaxplay._attention.spec import Spec, residual_type
 from jaxplay._runtime.checks import (
     Shaped,
     as_flag,
     as_number,
     as_shaped,
+    host_integers,
     is_integer,
     require_kind,
 )
@@ -74,7 +75,7 @@ def check(
     left, right = _check_window(local_window_size)
     if causal and query_offset is None:
         _warn_of_alignment(sizes, "Pass query_offset=0 to keep that, or S - T to align the ends.")
-    constant_scale, scale = _check_scale(scale, query.shape[-1])
+    constant_scale, scale = _check_scale(scale, query)
     rate = _check_rate("dropout_rate", dropout_rate)
     offset = _check_per_row("query_offset", query_offset, sizes)
     if is_integer(query_offset) and query_offset == 0:
@@ -104,7 +105,7 @@ def check(
         dropout_key=_check_key(dropout_key) if rate else None,
     )
     has_lengths = checked.query_lengths is not None or checked.key_lengths is not None
-    cap = _check_cap(logits_soft_cap)
+    cap = _check_cap(logits_soft_cap, query)
     moving = any(each is not None for each in (left, right, offset))
     spec = Spec(
         constant_scale, (lowest, highest), moving, has_lengths, cap, rate, heads_first=False
@@ -135,7 +136,7 @@ def check_heads_first(
     causal = as_flag("is_causal", is_causal)
     if causal:
         _warn_of_alignment(sizes, "dot_product_attention's query_offset sets the alignment.")
-    constant_scale, scale = _check_scale(scale, query.shape[-1])
+    constant_scale, scale = _check_scale(scale, query)
     rate = _check_rate("dropout_p", dropout_p)
 
     bias = mask = None
@@ -210,26 +211,33 @@ def _check_scores(name: str, array: Any, kind: type, description: str, sizes: _S
     return array
 
 
-def _check_scale(scale: Any, head_size: Any) -> tuple[float, Shaped]:
+def _check_scale(scale: Any, query: Shaped) -> tuple[float, Shaped]:
     """Returns a constant, and an array that overrides it."""
+    head_size = query.shape[-1]
     if scale is None and jax.export.is_symbolic_dim(head_size):
         scale = jax.lax.rsqrt(jnp.asarray(head_size).astype(np.float32))
     if scale is None:
         return 1 / math.sqrt(max(head_size, 1)), None
     if not isinstance(scale, jax.Array | jax.ShapeDtypeStruct):
-        return as_number("scale", scale), None
+        scale, limits = as_number("scale", scale), np.finfo(residual_type(query.dtype))
+        if not abs(scale) <= float(limits.max):
+            raise ValueError(f"scale must be finite in {limits.dtype}; got {scale}")
+        return scale, None
     if scale.shape != () or jax.dtypes.issubdtype(scale.dtype, np.complexfloating):
         raise ValueError(f"scale must be a real scalar; got {scale.dtype}{list(scale.shape)}")
     return 1.0, scale
 
 
-def _check_cap(cap: Any) -> float | None:
+def _check_cap(cap: Any, query: Shaped) -> float | None:
     if cap is None:
         return None
-    cap = as_number("logits_soft_cap", cap)
-    if not 0 < cap < math.inf:
-        raise ValueError(f"logits_soft_cap must be positive and finite, or None; got {cap}")
-    return cap
+    cap, limits = as_number("logits_soft_cap", cap), np.finfo(residual_type(query.dtype))
+    if not float(limits.smallest_normal) <= cap <= float(limits.max):
+        raise ValueError(
+            f"logits_soft_cap must be positive and finite in {limits.dtype}, or None; got {cap}"
+        )
+    # Near the top of the range a cap changes no logit in use, but dividing by it underflows.
+    return cap if cap < float(limits.max) / 2**28 else None
 
 
 def _check_rate(name: str, rate: Any) -> float:
@@ -260,10 +268,8 @@ def _check_sinks(sinks: Any, sizes: _Sizes) -> Shaped:
 
 def _check_positions(name: str, value: Any) -> Shaped:
     """Host integers are clamped before JAX can wrap them to 32 bits."""
-    if is_integer(value):
-        value = max(-FAR, min(int(value), FAR))
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        value = np.clip(value.astype(np.float64), -FAR, FAR).astype(np.int32)
+    if (integers := host_integers(value)) is not None:
+        value = np.asarray(np.clip(integers.astype(object), -FAR, FAR), np.int32)
     array = as_shaped(name, value)
     require_kind(name, array, np.integer, "an integer or an integer array")
     return array
@@ -295,15 +301,15 @@ def _check_window(window: Any) -> list[Shaped]:
 def _check_segments(ids: Any, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
     if ids is None:
         return None
-    is_pair = isinstance(ids, tuple) or (isinstance(ids, list) and hasattr(ids[0], "shape"))
+    is_pair = isinstance(ids, tuple) or (
+        isinstance(ids, list) and any(getattr(item, "shape", ()) for item in ids)
+    )
     pair = tuple(ids) if is_pair else (ids, ids)
     if len(pair) != 2:
         raise ValueError(f"segment_ids must be an array or a pair of them; got {len(pair)} items")
-    arrays = [as_shaped("segment_ids", x) for x in pair]
-    for given, array, length in zip(pair, arrays, (sizes.queries, sizes.keys)):
+    arrays = [_as_ids(x) for x in pair]
+    for array, length in zip(arrays, (sizes.queries, sizes.keys)):
         require_kind("segment_ids", array, np.integer, "an integer array")
-        if isinstance(given, np.ndarray) and not np.array_equal(given, array):
-            raise ValueError(f"segment_ids must fit in {array.dtype}; got up to {abs(given).max()}")
         if array.shape[-1:] != (length,):
             raise ValueError(
                 f"segment_ids must have shape (..., {length}); got {array.shape}. "
@@ -311,3 +317,14 @@ def _check_segments(ids: Any, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
             )
         _require_broadcast("segment_ids", array, (*sizes.batch, length), "(..., length)")
     return arrays[0], arrays[1]
+
+
+def _as_ids(ids: Any) -> Shaped:
+    """Host integers must not wrap, which would join segments."""
+    if (integers := host_integers(ids)) is None:
+        return as_shaped("segment_ids", ids)
+    own_type = ids.dtype if isinstance(ids, np.ndarray) else np.int64
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(own_type))
+    if (outside := integers[(integers < limits.min) | (integers > limits.max)]).size:
+        raise ValueError(f"segment_ids must fit in {limits.dtype}; got {outside[0]}")
+    return integers.astype(limits.dtype)

@@ -49,7 +49,7 @@ class Call:
         def result() -> Buffer:
             return self.plan.result(self.query.shape[:-1], np.float32, self.residual_order)
 
-        return {"rounded": result(), "remainders": None if self.bias is None else result()}
+        return {"rounded": result(), "remainders": result()}
 
     def kernel(
         self, family: str, name: str, threads: int, shared_bytes: int, **config: Setting

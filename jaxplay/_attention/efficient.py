@@ -155,18 +155,19 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
     output, log_sum_exps = call.like(call.query, call.value_size), call.log_sum_exps()
     arguments = {"output": call.positions(output), "log_sum_exps": log_sum_exps}
     call.launch("forward", output, arguments)
-    wanted = [output, *filter(None, log_sum_exps.values())]
+    wanted = [output, *log_sum_exps.values()]
     padded, *residuals = call.plan.call("jaxplay_efficient_attention_fwd", *wanted)
     return [padded[..., : x.value.shape[-1]], *residuals]
 
 
 def _statistics(saved: Saved) -> jax.Array:
     """The `Statistics` of ffi/kernels/attention/score_gradients.cuh, padded to whole tiles."""
-    log2e = math.log2(math.e)
-    log_sum_exp = saved.log_sum_exp * (log2e if saved.remainder is None else 1)
-    fields = [jnp.where(log_sum_exp == -np.inf, np.inf, log_sum_exp), side_gradients.delta(saved)]
-    if saved.remainder is not None:
-        fields.append(saved.remainder * log2e)
+    log_sum_exp = saved.log_sum_exp
+    empty = log_sum_exp == -np.inf
+    is_far = jnp.abs(log_sum_exp) > (1024 if saved.output.dtype.itemsize == 2 else 64)
+    shift = jnp.where(is_far & ~empty, log_sum_exp, 0)
+    offset = (log_sum_exp - shift + saved.remainder) * math.log2(math.e)
+    fields = [jnp.where(empty, np.inf, offset), side_gradients.delta(saved), shift]
     *batch, queries, heads = log_sum_exp.shape
     edges = [(0, 0)] * len(batch) + [(0, -queries % _LONGEST_TILE), (0, 0), (0, 0)]
     pairs = jnp.pad(jnp.stack(fields, -1), edges).reshape(*batch, -1, 2, heads, len(fields))

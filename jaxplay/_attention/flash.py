@@ -165,7 +165,7 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
         counts = {"queries": divisor(call.queries), "heads": divisor(call.heads)}
         arguments = {"decoding": split, "log_sum_exps": log_sum_exps, **counts}
         plan.launch(call.kernel("flash", "merge", 128, 0), rows, arguments)
-    return plan.call("jaxplay_attention_fwd", output, *filter(None, log_sum_exps.values()))
+    return plan.call("jaxplay_attention_fwd", output, *log_sum_exps.values())
 
 
 class _BackwardCall(_FlashCall):
@@ -182,8 +182,8 @@ class _BackwardCall(_FlashCall):
         self.tiles_per_head = ceil_div(self.queries, height)
         self.query_tiles = self.batch * self.heads * self.tiles_per_head
         self.panels = ceil_div(self.head_size, PANEL)
-        fields = 2 + (x.bias is not None)
-        self.statistics = self.plan.result((self.query_tiles, fields * height), np.float32)
+        statistics = flash_tiles.STATISTICS * height
+        self.statistics = self.plan.result((self.query_tiles, statistics), np.float32)
         self.sums = self.plan.result((self.query_tiles, height, self.panels * PANEL), np.float32)
         self.counter = self.plan.result((1,), np.int32)
         self.tile_order = {"tiles": divisor(self.tiles_per_head), "heads": divisor(self.heads)}
@@ -194,7 +194,7 @@ class _BackwardCall(_FlashCall):
         def per_query(array: jax.Array | None) -> Buffer | None:
             return None if array is None else self.plan.operand(array, self.residual_order)
 
-        config = self.sizes() | {"queries": self.tiles.queries, "has_bias": self.bias is not None}
+        config = self.sizes() | {"queries": self.tiles.queries}
         self.plan.launch(
             self.kernel("flash", "backward_prepare", 128, 0, **config),
             self.query_tiles,

@@ -9,6 +9,7 @@ from jaxplay._attention.call import Call
 from jaxplay._runtime.integers import ceil_div, round_up
 
 PANEL = 64
+STATISTICS = 3  # The float32 values that the backward keeps for each query.
 _MESSAGE_BYTES = 512  # Barriers, and what the loader tells the other warps.
 
 
@@ -51,7 +52,7 @@ def _backward_bytes(call: Call, tiles: BackwardTiles) -> int:
     piece_queries = tiles.queries // 2 if call.head_size <= PANEL else tiles.queries
     return (
         tiles.keys * row
-        + tiles.stages * tiles.queries * (row + 4 * (2 + (call.bias is not None)))
+        + tiles.stages * tiles.queries * (row + 4 * STATISTICS)
         + 2 * tiles.queries * 2 * tiles.keys
         + 8 * (2048 if wide else 64 * piece_queries)
         + 8 * call.bias_buffer_bytes(own_queries, transposed=True)

@@ -8,8 +8,8 @@ The operands come first, listed in the parameter `names`. `tangent` and `backwar
 forward's results, and last the arrays in which they are linear: the tangents of the operands named
 in `active`, or the cotangents of the output and, if it has one, of the log-sum-exp.
 
-With a bias the forward has a third result, for the fused backward alone: what rounding took from
-the log-sum-exp.
+The forward has a third result, for the fused backward alone: what rounding took from the
+log-sum-exp.
 """
 
 import functools
@@ -34,6 +34,7 @@ Arrays = Sequence[Any]
 Names = tuple[str, ...]
 
 _RESULTS = ("output", "log_sum_exp")
+_SAVED = (*_RESULTS, "remainder")
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
@@ -44,12 +45,8 @@ def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
 # Types
 
 
-def _saved(names: Names) -> Names:
-    return _RESULTS + ("remainder",) * ("bias" in names)
-
-
 def _first_linear(names: Names) -> int:
-    return len(names) + len(_saved(names))
+    return len(names) + len(_SAVED)
 
 
 def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
@@ -69,15 +66,15 @@ def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
 
 
 def _forward_signature(*arrays: Any, names: Names, **_: Any) -> Signature:
-    return _signature(arrays, names, _saved(names))
+    return _signature(arrays, names, _SAVED)
 
 
 def _tangent_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
-    return _signature(arrays, names + _saved(names) + active, _RESULTS)
+    return _signature(arrays, names + _SAVED + active, _RESULTS)
 
 
 def _backward_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
-    return _signature(arrays, names + _saved(names) + _RESULTS, active)
+    return _signature(arrays, names + _SAVED + _RESULTS, active)
 
 
 # The reference. Its derivatives recompute the output, so they hold for any order.
@@ -85,7 +82,7 @@ def _backward_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> 
 
 def _forward(*arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
     output, log_sum_exp = reference.attend(Operands.named(names, arrays), spec, policy)
-    return [output, log_sum_exp, jnp.zeros_like(log_sum_exp)][: len(_saved(names))]
+    return [output, log_sum_exp, jnp.zeros_like(log_sum_exp)]
 
 
 def _restricted(
@@ -128,10 +125,8 @@ def _fused_backward(
     backend: Any, *arrays: Any, names: Names, active: Names, spec: Spec, policy: Policy
 ) -> Arrays:
     x = Operands.named(names, arrays)
-    saved = list(arrays[len(names) :])
-    if "bias" not in names:
-        saved.insert(2, None)
-    gradients = side_gradients.gradients(backend.backward, x, spec, policy, active, Saved(*saved))
+    saved = Saved(*arrays[len(names) :])
+    gradients = side_gradients.gradients(backend.backward, x, spec, policy, active, saved)
     return [getattr(gradients, name) for name in active]
 
 

@@ -11,6 +11,8 @@ from jaxplay._attention import dropout
 from jaxplay._attention.spec import Operands, Policy, Spec, residual_type
 from jaxplay._precision.rounding import rounded
 
+_LARGEST_TF32 = float.fromhex("0x1.ffcp127")
+
 
 def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
     """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
@@ -39,10 +41,15 @@ def weigh(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array
 
     query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
     scores = _product("...tkgh,...skh->...kgts", query, key, x, policy)
-    logits = _logits(scores.reshape(*batch, heads, queries, key.shape[-3]), x, spec)
-    if (visible := _visible(x, spec)) is not None:
-        logits = jnp.where(visible, logits, -jnp.inf)
-    return _softmax(logits, x.sinks, wide)
+    scores = scores.reshape(*batch, heads, queries, key.shape[-3])
+    if (visible := _visible(x, spec)) is None:
+        return _softmax(_logits(scores, x, spec), x.sinks, wide)
+
+    # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
+    # both, where a weight of zero would give NaN.
+    logits = jnp.where(visible, _logits(jnp.where(visible, scores, 0), x, spec), -jnp.inf)
+    weights, log_sum_exp = _softmax(logits, x.sinks, wide)
+    return jnp.where(weights == 0, 0, weights), log_sum_exp
 
 
 def _product(axes: str, a: jax.Array, b: jax.Array, x: Operands, policy: Policy) -> jax.Array:
@@ -50,7 +57,14 @@ def _product(axes: str, a: jax.Array, b: jax.Array, x: Operands, policy: Policy)
     # XLA may skip a cast to 16 bits that is undone at once, so the rounding is spelled out.
     applies = x.query.dtype in (np.float32, policy.arithmetic.operand_type(np.dtype(np.float32)))
     product = functools.partial(jnp.einsum, axes, precision=precision)
+    if x.query.dtype == np.float32 and precision != lax.Precision.HIGHEST:
+        b = _within_tf32(b)
     return rounded(product, a, b, format if applies else None)
+
+
+def _within_tf32(array: jax.Array) -> jax.Array:
+    """The largest floats would round to infinity, which a weight of zero does not hide."""
+    return jnp.where(jnp.abs(array) > _LARGEST_TF32, array * np.float32(1 - 2**-11), array)
 
 
 def _grouped_heads(x: Operands) -> tuple[int, int]:
@@ -74,14 +88,19 @@ def narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
     return array.astype(dtype)
 
 
+def sink_logits(sinks: jax.Array, dtype: np.dtype) -> jax.Array:
+    """An infinite sink takes all the weight, and so does the largest finite one."""
+    sinks = narrow(sinks, dtype)
+    return jnp.where(sinks == np.inf, jnp.finfo(dtype).max, sinks)
+
+
 def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
-    dtype = scores.dtype
+    dtype, wide = scores.dtype, residual_type(scores.dtype)
     scale = spec.scale if x.scale is None else x.scale.astype(dtype)[..., None, None, None]
     logits = scores * scale
     if spec.soft_cap is not None:
-        logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
+        logits = (spec.soft_cap * jnp.tanh(logits.astype(wide) / spec.soft_cap)).astype(dtype)
     if x.bias is not None:
-        wide = residual_type(dtype)
         logits = narrow(logits.astype(wide) + narrow(x.bias, wide), dtype)
     return logits
 
@@ -112,12 +131,14 @@ def _softmax(
     """Gives a row with no finite logit zero weights, zero gradients and a log-sum-exp of -inf."""
     top = jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
     if sinks is not None:
-        sinks = narrow(sinks, logits.dtype)[..., None, None]
+        sinks = sink_logits(sinks, logits.dtype)[..., None, None]
         top = jnp.maximum(top, lax.stop_gradient(sinks))
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)
 
-    weights = jnp.exp(logits - top)
+    # No logit exceeds the top. The selection keeps XLA from fusing the scale's product into the
+    # subtraction, where a huge logit would then differ from its own rounded value.
+    weights = jnp.exp(jnp.where(logits > top, top, logits) - top)
     total = jnp.sum(weights, axis=-1, keepdims=True)
     if sinks is not None:
         total += jnp.exp(sinks - top)

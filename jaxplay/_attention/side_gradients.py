@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._attention.call import FLOAT32, Call, Struct
-from jaxplay._attention.reference import narrow
+from jaxplay._attention.reference import sink_logits
 from jaxplay._attention.spec import AXES, Operands, Policy, Spec
 from jaxplay._runtime.arguments import Buffer
 from jaxplay._runtime.integers import round_up
@@ -21,7 +21,7 @@ class Saved(NamedTuple):
 
     output: Any
     log_sum_exp: Any
-    remainder: Any  # Only with a bias.
+    remainder: Any  # What rounding took from the log-sum-exp.
     output_gradient: Any
     log_sum_exp_gradient: Any = None
 
@@ -54,7 +54,8 @@ def gradients(
         result = result._replace(bias=summed)
     if "sinks" in active:
         terms = jnp.where(_sees_keys(saved), -_sink_weights(x, saved) * delta(saved), 0)
-        result = result._replace(sinks=_sum_to(terms.sum(-2), x.sinks))
+        per_head = jnp.where(x.sinks == np.inf, 0, terms.sum(-2))
+        result = result._replace(sinks=_sum_to(per_head, x.sinks))
     if "scale" in active:
         query, scaled = x.query.astype(np.float32), result.query.astype(np.float32)
         total = jnp.where(scaled == 0, 0, query * scaled).sum((-1, -2, -3))  # Padding may be NaN.
@@ -91,8 +92,8 @@ def delta(saved: Saved) -> jax.Array:
 def _sink_weights(x: Operands, saved: Saved) -> Any:
     if x.sinks is None:
         return 0.0
-    excess = narrow(x.sinks, FLOAT32)[..., None, :] - saved.log_sum_exp
-    return jnp.exp(excess if saved.remainder is None else excess - saved.remainder)
+    excess = sink_logits(x.sinks, FLOAT32)[..., None, :] - saved.log_sum_exp
+    return jnp.exp(excess - saved.remainder)
 
 
 def _sum_to(terms: jax.Array, operand: jax.Array) -> jax.Array:

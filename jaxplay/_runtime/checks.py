@@ -1,5 +1,6 @@
 """Argument checks that operations share. Each error names the argument and what came."""
 
+import contextlib
 import enum
 import numbers
 from collections.abc import Iterable
@@ -39,6 +40,19 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def host_integers(value: Any) -> np.ndarray | None:
+    """An array that holds these Python or NumPy integers exactly. None for anything else."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype.kind in "iu" else None
+    if any(isinstance(x, jax.Array | jax.ShapeDtypeStruct) for x in jax.tree.leaves(value)):
+        return None
+    with contextlib.suppress(ValueError):  # Rows of uneven shapes.
+        array = np.array(value, object)
+        if all(map(is_integer, array.flat)):
+            return array
+    return None
+
+
 def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_) and not (is_integer(value) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, and not traced; got {value!r}")
@@ -52,6 +66,8 @@ def as_number(name: str, value: Any) -> float:
             return float(value)
         except TypeError:
             pass
+        except OverflowError:
+            raise ValueError(f"{name} must fit in a float; got {value}") from None
     raise TypeError(f"{name} must be a number, and not traced; got {value!r}")
 
 

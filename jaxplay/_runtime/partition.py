@@ -1,8 +1,8 @@
 """Splits an operation over devices, so that its launch plan sees concrete local shapes.
 
 A signature labels the axes along which the operation splits. An axis of size one is shared. A
-result that lacks a split axis is a partial sum, and is added up across devices. An array is gathered
-over the mesh axes that do not divide it evenly.
+result that lacks a split axis is a partial sum, and is added up across devices. An array is
+gathered over the mesh axes that do not divide it evenly.
 """
 
 import dataclasses

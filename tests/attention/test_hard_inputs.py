@@ -164,3 +164,35 @@ def test_the_float32_mask_of_a_linen_layer_applies():
     with on_cpu():
         parameters = stock.init(jax.random.key(0), x)
         assert_close(*(layer.apply(parameters, x, mask=mask) for layer in (ours, stock)), 1e-5)
+
+
+@pytest.mark.parametrize("as_given", [list, np.array])
+@pytest.mark.parametrize("name", ["query_seq_lengths", "key_value_seq_lengths", "query_offset"])
+def test_positions_past_int32_do_not_wrap(name, as_given):
+    q, k, v = inputs_of(np.float32, queries=5, keys=5).values()
+    with on_cpu():
+        got, wanted = (
+            jaxplay.dot_product_attention(q, k, v, is_causal=True, **{name: positions})
+            for positions in (as_given([2**32 + 1, 3]), np.array([5, 3]))
+        )
+    np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"segment_ids": [0, 2**32, 0]}, "segment_ids must fit in int32; got 4294967296"),
+        ({"segment_ids": ([0, 0, 0], [0, 0, -(10**30)])}, "segment_ids must fit in int32"),
+        ({"segment_ids": []}, r"segment_ids must have shape \(..., 3\)"),
+        ({"logits_soft_cap": 1e39}, "logits_soft_cap must be positive and finite in float32"),
+        ({"logits_soft_cap": 1e-39}, "logits_soft_cap must be positive and finite in float32"),
+        ({"logits_soft_cap": 10**400}, "logits_soft_cap must fit in a float"),
+        ({"scale": -1e39}, "scale must be finite in float32"),
+        ({"scale": float("nan")}, "scale must be finite in float32"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_numbers_that_do_not_fit_are_refused_by_name(options, message):
+    q = np.ones((1, 3, 1, 8), np.float32)
+    with pytest.raises(ValueError, match=message):
+        jaxplay.dot_product_attention(q, q, q, **options)

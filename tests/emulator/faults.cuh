@@ -17,6 +17,7 @@ enum Fault {
   kNoStore,
   kDivergentShuffle,
   kProductBeforeWait,
+  kNoFenceAfterLoads,
 };
 
 template <class Config>
@@ -36,18 +37,31 @@ struct Faulty {
   static void run(const Arguments& arguments) {
     constexpr int kFault = Config::fault;
     Storage& shared = shared_storage<Storage>();
-    if (elect()) {
-      shared.ring.initialise(1, 1);
-      const u32 barrier = shared.ring.expect({}, shared.tile.kBytes + (kFault == kWrongByteCount));
-      shared.tile.load(arguments.input_tile, barrier, 0, 0, 0, 0);
-    }
-    sync_warp();
+    auto fill = [&](Slot<1> slot) {
+      if (elect()) {
+        shared.ring.acquire(slot);
+        const int bytes = shared.tile.kBytes + (kFault == kWrongByteCount);
+        shared.tile.load(arguments.input_tile, shared.ring.expect(slot, bytes), 0, 0, 0, 0);
+      }
+      sync_warp();
+    };
+    if (elect()) shared.ring.initialise(1, 1);
+
+    // The first lap only looks at the tile.
+    const Slot<1> first, second = first.next();
+    fill(first);
+    shared.ring.wait(first);
+    load_shared<u32>(shared.tile.panel(0));
+    if (kFault == kNoFenceAfterLoads) shared.ring.release(first);
+    if (kFault != kNoFenceAfterLoads) shared.ring.release_after_loads(first);
+
+    fill(second);
     Fragment<16> square;
     if (kFault == kProductBeforeWait) {
       multiply<Float16, 16>(square, shared.tile.rows(), shared.tile.rows(), false);
       commit_products();
     }
-    if (kFault != kNoWaitForLoad) shared.ring.wait({});
+    if (kFault != kNoWaitForLoad) shared.ring.wait(second);
     finish_products<0>(square);
 
     for (int i = lane_index(); i < 16 * 32; i += kWarp) {
@@ -66,6 +80,6 @@ struct Faulty {
       commit_stores();
       if (kFault != kNoWaitForStore) wait_stores_read<0>();
     }
-    shared.ring.wait({});
+    shared.ring.wait(second);
   }
 };

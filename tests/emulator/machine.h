@@ -62,7 +62,9 @@ struct Thread {
   const int* signal = nullptr;
   int awaited = 0;
 
-  std::vector<u32> unfenced;  // Chunks of shared memory.
+  std::vector<u32> unfenced;  // Chunks of shared memory that it stored since its last fence.
+  std::vector<bool> loaded;   // Per chunk: whether it loaded what TMA wrote since its last fence.
+  std::vector<u32> loads;     // The same chunks, as a list.
   Groups<std::function<void()>> stores;
   Groups<std::function<void()>> copies;
   Groups<Product> products;
@@ -86,7 +88,9 @@ struct Block {
   std::unique_ptr<u8[]> allocation;
   u8* shared;
   u32 shared_bytes;
-  std::vector<short> unfenced_by;  // Per chunk: the thread that wrote it, or -1.
+  std::vector<short> unfenced_by;       // Per chunk: the thread that wrote it, or -1.
+  std::vector<short> unfenced_loaders;  // Per chunk: how many threads have it in `loads`.
+  std::vector<bool> written_by_tma;     // Per chunk.
 };
 
 struct EncodedMap {

@@ -62,15 +62,29 @@ const u8* AsyncRead(u32 address, int bytes) {
 
 u8* AsyncWrite(u32 address, int bytes) {
   u8* data = CheckShared(address, bytes, kChunk);
-  std::fill_n(&CurrentBlock().unfenced_by[(address - kSharedBase) / kChunk], bytes / kChunk, -1);
+  Block& block = CurrentBlock();
+  const u32 first = (address - kSharedBase) / kChunk;
+  for (u32 chunk = first; chunk < first + bytes / kChunk; ++chunk) {
+    if (block.unfenced_loaders[chunk]) Fail("TMA overwrites what a thread loaded without a fence");
+    block.unfenced_by[chunk] = -1;
+    block.written_by_tma[chunk] = true;
+  }
   return data;
 }
 
-void LoadShared(u32 address, void* value, int bytes, int alignment) {
-  std::memcpy(value, CheckShared(address, bytes, alignment), bytes);
-}
-
 namespace {
+
+void LoadAs(Thread& thread, u32 address, void* value, int bytes, int alignment) {
+  std::memcpy(value, CheckShared(address, bytes, alignment), bytes);
+  Block& block = CurrentBlock();
+  const u32 offset = address - kSharedBase;
+  for (u32 chunk = offset / kChunk; chunk * kChunk < offset + bytes; ++chunk) {
+    if (!block.written_by_tma[chunk] || thread.loaded[chunk]) continue;
+    thread.loaded[chunk] = true;
+    thread.loads.push_back(chunk);
+    ++block.unfenced_loaders[chunk];
+  }
+}
 
 void StoreAs(Thread& thread, u32 address, const void* value, int bytes, int alignment) {
   std::memcpy(CheckShared(address, bytes, alignment), value, bytes);
@@ -83,6 +97,10 @@ void StoreAs(Thread& thread, u32 address, const void* value, int bytes, int alig
 }
 
 }  // namespace
+
+void LoadShared(u32 address, void* value, int bytes, int alignment) {
+  LoadAs(CurrentThread(), address, value, bytes, alignment);
+}
 
 void StoreShared(u32 address, const void* value, int bytes, int alignment) {
   StoreAs(CurrentThread(), address, value, bytes, alignment);
@@ -113,8 +131,10 @@ void LoadMatrices(u32* words, u32 address, bool transpose) {
   MeetWarp("ldmatrix", [transpose] {
     auto& lanes = CurrentWarp().matrices;
     u16 lines[kWarp][8];
-    for (int lane = 0; lane < kWarp; ++lane)
-      LoadShared(lanes[lane][4], lines[lane], kChunk, kChunk);
+    for (int lane = 0; lane < kWarp; ++lane) {
+      Thread& reader = CurrentBlock().threads[ThreadIndex() / kWarp * kWarp + lane];
+      LoadAs(reader, lanes[lane][4], lines[lane], kChunk, kChunk);
+    }
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int matrix = 0; matrix < 4; ++matrix) {
         auto at = [&, row = lane / 4](int column) -> u32 {
@@ -134,6 +154,11 @@ void FenceAsync() {
     if (writer == thread.index) writer = -1;
   }
   thread.unfenced.clear();
+  for (u32 chunk : thread.loads) {
+    thread.loaded[chunk] = false;
+    --CurrentBlock().unfenced_loaders[chunk];
+  }
+  thread.loads.clear();
 }
 
 }  // namespace emulator

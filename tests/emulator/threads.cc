@@ -134,7 +134,11 @@ std::unique_ptr<Block> NewBlock(int index, const jaxplay::Launch& launch) {
       block->allocation.get() + -reinterpret_cast<uintptr_t>(block->allocation.get()) % 1024;
   block->shared_bytes = launch.shared_bytes;
   std::memset(block->shared, kPoison, launch.shared_bytes);
-  block->unfenced_by.assign(launch.shared_bytes / kChunk + 1, -1);
+  const int chunks = launch.shared_bytes / kChunk + 1;
+  block->unfenced_by.assign(chunks, -1);
+  block->unfenced_loaders.assign(chunks, 0);
+  block->written_by_tma.assign(chunks, false);
+  for (Thread& thread : block->threads) thread.loaded.assign(chunks, false);
   return block;
 }
 

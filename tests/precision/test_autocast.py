@@ -84,7 +84,9 @@ scaled_vjp.defvjp(
 
 
 def sharded(w, x):
-    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    mesh = jax.make_mesh(
+        (4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4]
+    )
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
     return jax.shard_map(lambda w, x: jax.nn.relu(layer(w, x) * 2) @ w, mesh=mesh, **specs)(w, x)
 

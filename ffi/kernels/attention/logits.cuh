@@ -7,14 +7,21 @@
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
-// Logits are held in base 2, which saves a multiplication. With a bias they stay natural: the
-// largest finite bias would overflow, and only a difference of logits may be converted.
+// A weight is exp(logit - top), where top is near the row's largest logit. One multiply-add gives
+// its exponent in base 2: score * (factor * log2 e) - top * log2 e. Rounding the last term moves
+// the weights by |top| * 2^-24, so a top that is far from zero is subtracted beforehand instead.
+template <class Element>
+DEVICE bool is_far(float top) {
+  return magnitude(top) > (sizeof(Element) == 2 ? 1024 : 64);
+}
+
+// The score whose logit is lower by `top`. The logit is rounded first, as it was to give `top`, so
+// the row's largest one gives exactly zero.
 template <class Config>
-struct LogitUnits {
-  static constexpr float kFromNatural = Config::has_bias ? 1 : kLog2e;
-  static constexpr float kToNatural = Config::has_bias ? 1 : kLn2;
-  static constexpr float kToBase2 = Config::has_bias ? kLog2e : 1;
-};
+DEVICE float lower_logit(float score, float factor, float top) {
+  if constexpr (Config::has_bias) return score - top;  // The factor is 1.
+  return top == 0 ? score : (rounded_product(score, factor) - top) * fast_reciprocal(factor);
+}
 
 // Changes the scores in place and returns a positive factor. Their product is the logit. The factor
 // is left out because the exponential's multiply-add applies it for free.
@@ -35,9 +42,9 @@ DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, floa
     bias.add_to(scores, scale);
     return 1;
   }
-  if (Config::has_soft_cap || scale > 0) return scale * kLog2e;
+  if (Config::has_soft_cap || scale > 0) return scale;
   scores.scale(scale);
-  return kLog2e;
+  return 1;
 }
 
 template <class Config, int N, class Bias>

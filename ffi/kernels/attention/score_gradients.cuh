@@ -7,26 +7,40 @@
 
 // What the backward needs to know of each query, in float32. Two neighbouring queries keep each
 // field together, so that one load serves a thread's pair of columns.
-template <class Config>
+//
+// P = 2^((logit - shift) * log2 e - offset). The shift is zero unless the log-sum-exp `is_far`.
 struct Statistics {
-  static constexpr int kLogSumExp = 0;  // In LogitUnits. Infinite if the query has no weights.
-  static constexpr int kDelta = 1;      // sum(output * its gradient) - the gradient of log_sum_exp.
-  static constexpr int kRemainder = 2;  // Of log_sum_exp, in base 2. Only with a bias.
-  static constexpr int kFields = Config::has_bias ? 3 : 2;
+  static constexpr int kOffset = 0;  // Infinite if the query has no weights.
+  static constexpr int kDelta = 1;   // sum(output * its gradient) - the gradient of log_sum_exp.
+  static constexpr int kShift = 2;
+  static constexpr int kFields = 3;
 
   static constexpr int index(int query, int field) {
     return query / 2 * 2 * kFields + 2 * field + query % 2;
   }
 };
 
-// The derivative of the soft cap. float16 holds it well enough for 16-bit inputs.
+// Whether any of a warp's QUERIES has a shift. `shifts(query)` gives those of an even query and the
+// next.
+template <int QUERIES, class Get>
+DEVICE bool any_shift(Get shifts) {
+  u32 bits = 0;
+  UNROLL for (int first = 0; first < QUERIES; first += 2 * kWarp) {
+    const Vector<float, 2> pair = shifts(smaller(first + 2 * fresh_lane_index(), QUERIES - 2));
+    bits |= bits_of(pair.at[0]) | bits_of(pair.at[1]);
+  }
+  return ballot(bits != 0);
+}
+
+// The derivative of the soft cap. float16 holds it well enough for 16-bit inputs. It is never
+// NaN, which a weight of zero would not remove.
 template <class Element, int N>
 struct Slopes {
   static constexpr bool kPacked = sizeof(Element) == 2;
   u32 words[kPacked ? N / 4 : N / 2];
 
   DEVICE void keep(const Fragment<N>& tanh) {
-    auto slope = [&](int i) { return multiply_add(tanh[i], -tanh[i], 1); };
+    auto slope = [&](int i) { return saturate(multiply_add(tanh[i], -tanh[i], 1)); };
     UNROLL for (int i = 0; i < tanh.kSize; i += 2) {
       if constexpr (kPacked) {
         words[i / 2] = pack<Float16>(slope(i), slope(i + 1));
@@ -45,8 +59,6 @@ struct Slopes {
 // `statistics(i, field)` gives that field for the query of value i of the fragment.
 template <class Config, int N>
 struct ScoreGradients {
-  using Fields = Statistics<Config>;
-
   Fragment<N> scores;     // S, then P, then P after dropout but before its gain.
   Fragment<N> gradients;  // dP, then dS.
   If<Config::has_soft_cap, Slopes<typename Config::Element, N>> slopes;
@@ -57,25 +69,36 @@ struct ScoreGradients {
       if constexpr (Config::has_soft_cap) slopes.keep(tanh);
     });
     if constexpr (Config::has_bias) {
-      // Looking for a NaN costs a quarter of what guarding each sum would.
-      float probes[4] = {};
-      UNROLL for (int i = 0; i < scores.kSize; i += 2) {
-        probes[i / 2 % 4] = multiply_add(scores[i], scores[i + 1], probes[i / 2 % 4]);
-      }
-      const float probe = (probes[0] + probes[1]) + (probes[2] + probes[3]);
-      if (ballot(probe != probe)) bias.hide_nans(scores);
+      const float sum = probe(scores);
+      if (ballot(sum != sum)) bias.hide_nans(scores);
     }
     return factor;
+  }
+
+  // Needed only if a query of the patch has a shift.
+  template <class Get>
+  DEVICE void shift_logits(float factor, Get statistics) {
+    UNROLL for (int i = 0; i < scores.kSize; ++i) {
+      scores[i] = lower_logit<Config>(scores[i], factor, statistics(i, Statistics::kShift));
+    }
   }
 
   template <class Get>
   DEVICE void make_weights(float factor, Get statistics) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      float exponent = multiply_add(scores[i], factor, -statistics(i, Fields::kLogSumExp));
-      if constexpr (Config::has_bias) {
-        exponent = multiply_add(exponent, kLog2e, -statistics(i, Fields::kRemainder));
-      }
-      scores[i] = fast_exp2(exponent);
+      const float offset = statistics(i, Statistics::kOffset);
+      scores[i] = fast_exp2(multiply_add(scores[i], factor * kLog2e, -offset));
+    }
+  }
+
+  // A huge value under a mask overflows dP, and its weight of zero would then give NaN. float16
+  // values are too small for that.
+  DEVICE void forget_hidden_overflows(int step_flags) {
+    if constexpr (!is_same<typename Config::Element, Float16>) {
+      if (!Config::has_bias && !(step_flags & (Step::kCrossesBand | Step::kCrossesArrays))) return;
+      if (!ballot(!(magnitude(probe(gradients)) < kInfinity))) return;
+      UNROLL for (int i = 0; i < scores.kSize; ++i) gradients[i] =
+          scores[i] == 0 ? 0 : gradients[i];
     }
   }
 
@@ -83,13 +106,14 @@ struct ScoreGradients {
   DEVICE void differentiate(const Patch& patch, Get statistics, bool adds_to_bias = true) {
     if constexpr (Config::has_dropout) {
       for_each_draw<N>(patch, [&](int i, bool kept) {
-        const float gain = kept ? patch.problem.dropout_gain : 0;
-        gradients[i] = scores[i] * multiply_add(gradients[i], gain, -statistics(i, Fields::kDelta));
+        const float baseline = scores[i] * statistics(i, Statistics::kDelta);
         scores[i] = kept ? scores[i] : 0;
+        gradients[i] =
+            multiply_add(scores[i] * gradients[i], patch.problem.dropout_gain, -baseline);
       });
     } else {
       UNROLL for (int i = 0; i < scores.kSize; ++i) {
-        gradients[i] = scores[i] * (gradients[i] - statistics(i, Fields::kDelta));
+        gradients[i] = scores[i] * (gradients[i] - statistics(i, Statistics::kDelta));
       }
     }
     if constexpr (Config::bias_gradient) {
@@ -98,5 +122,15 @@ struct ScoreGradients {
     if constexpr (Config::has_soft_cap) {
       UNROLL for (int i = 0; i < scores.kSize; ++i) gradients[i] *= slopes[i];
     }
+  }
+
+ private:
+  // Not finite if any value is not. Looking costs a quarter of what guarding each value would.
+  static DEVICE float probe(const Fragment<N>& values) {
+    float sums[4] = {};
+    UNROLL for (int i = 0; i < values.kSize; i += 2) {
+      sums[i / 2 % 4] = multiply_add(values[i], values[i + 1], sums[i / 2 % 4]);
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 };

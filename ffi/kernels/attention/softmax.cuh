@@ -3,8 +3,8 @@
 
 #include "attention/logits.cuh"
 
-// A large bias leaves a float32 log-sum-exp no digits for the log of the sum, which the backward
-// needs. So calls with a bias also keep what its rounding lost.
+// Large logits leave a float32 log-sum-exp no digits for the log of the sum, which the backward
+// needs. So the forward also keeps what its rounding lost.
 struct alignas(8) LogSumExp {
   float rounded, remainder;
 
@@ -16,29 +16,26 @@ struct alignas(8) LogSumExp {
 };
 
 struct LogSumExps {
-  Global<float> rounded, remainders;  // (batch, head, query). The second may be absent.
+  Global<float> rounded, remainders;  // (batch, head, query)
 
   DEVICE void store(i64 index, LogSumExp value) const {
     rounded.store(index, value.rounded);
-    if (remainders) remainders.store(index, value.remainder);
+    remainders.store(index, value.remainder);
   }
 };
 
 template <class Config>
 struct Softmax {
-  using Units = LogitUnits<Config>;
+  using Element = typename Config::Element;
 
   // A row's reference stays put until a logit exceeds it by 8, in base 2. Weights then stay below
   // 2^8, which float16 holds, and most tiles need not rescale the output.
-  static constexpr float kSlack = 8 / Units::kToBase2;
-
-  // With a bias, a reference beyond this is subtracted before the change to base 2, which would
-  // round it too coarsely or overflow. A nearer one is subtracted in the same instruction.
-  static constexpr float kNear = 64;
+  static constexpr float kSlack = 8 * kLn2;
 
   float reference[2];
   float sum[2];     // Over this thread's columns only.
   float shrink[2];  // What the last `follow` did to earlier weights.
+  float offset[2];  // What the last `follow` left for `weigh` to subtract, in base 2.
 
   // A sink is the first logit that a row sees.
   template <class Patch>
@@ -48,9 +45,8 @@ struct Softmax {
       sum[row] = 0;
       if (!Config::has_sinks || !with_sinks) continue;
       const float sink = patch.problem.sinks.at(patch.batch, patch.own_row(row).head);
-      const float logit = sink * Units::kFromNatural;
-      if (logit == -kInfinity) continue;
-      reference[row] = logit == kInfinity ? kLargestFloat : logit;
+      if (sink == -kInfinity) continue;
+      reference[row] = sink == kInfinity ? kLargestFloat : sink;
       sum[row] = 0.25f;
     }
   }
@@ -59,12 +55,13 @@ struct Softmax {
   template <int N, class Bias>
   DEVICE bool follow(Fragment<N>& scores, float factor, const Bias& bias) {
     Pair largest = own_largest(scores, factor);
-    bool exceeds = false;
+    bool unusual = false;
     UNROLL for (int row = 0; row < 2; ++row) {
       shrink[row] = 1;
-      exceeds |= !(largest.at[row] <= reference[row] + kSlack);
+      offset[row] = reference[row] * kLog2e;
+      unusual |= !(largest.at[row] <= reference[row] + kSlack) | is_far<Element>(reference[row]);
     }
-    if (!ballot(exceeds)) return false;
+    if (!ballot(unusual)) return false;
 
     if constexpr (Config::has_bias) {
       if (ballot(largest.at[0] != largest.at[0] || largest.at[1] != largest.at[1])) {
@@ -72,12 +69,20 @@ struct Softmax {
         largest = own_largest(scores, factor);
       }
     }
+    float far_top[2];
     UNROLL for (int row = 0; row < 2; ++row) {
       const float top = quad_maximum(largest.at[row]);
       const float next = top > reference[row] + kSlack ? top : reference[row];
-      shrink[row] = fast_exp2((reference[row] - next) * Units::kToBase2);
+      shrink[row] = fast_exp2((reference[row] - next) * kLog2e);
       sum[row] *= shrink[row];
       reference[row] = next;
+      offset[row] = is_far<Element>(next) ? 0 : next * kLog2e;
+      far_top[row] = is_far<Element>(next) && top != -kInfinity ? next : 0;
+    }
+    if (ballot(far_top[0] != 0 || far_top[1] != 0)) {
+      UNROLL for (int i = 0; i < scores.kSize; ++i) {
+        scores[i] = lower_logit<Config>(scores[i], factor, far_top[scores.half(i)]);
+      }
     }
     return true;
   }
@@ -85,15 +90,8 @@ struct Softmax {
   // Turns the scores that it has followed into unnormalised weights.
   template <int N>
   DEVICE void weigh(Fragment<N>& scores, float factor) {
-    float offset[2];
-    UNROLL for (int row = 0; row < 2; ++row) offset[row] = reference[row] * Units::kToBase2;
-    if (Config::has_bias && ballot(is_far(0) || is_far(1))) {
-      UNROLL for (int i = 0; i < scores.kSize; ++i) scores[i] -= reference[scores.half(i)];
-      offset[0] = offset[1] = 0;
-    }
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] =
-          fast_exp2(multiply_add(scores[i], factor * Units::kToBase2, -offset[scores.half(i)]));
+      scores[i] = fast_exp2(multiply_add(scores[i], factor * kLog2e, -offset[scores.half(i)]));
     }
 
     float total[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -112,8 +110,7 @@ struct Softmax {
     UNROLL for (int row = 0; row < 2; ++row) {
       const float total = quad_sum(sum[row]);
       result.normaliser[row] = total == 0 ? 0 : fast_reciprocal(total) * gain;
-      result.log_sum_exp[row] = LogSumExp::of(reference[row] * Units::kToNatural, total);
-      if (!Config::has_bias) result.log_sum_exp[row].remainder = 0;
+      result.log_sum_exp[row] = LogSumExp::of(reference[row], total);
     }
     return result;
   }
@@ -131,6 +128,4 @@ struct Softmax {
     }
     return {maximum_or_nan(top[0], top[1]) * factor, maximum_or_nan(top[2], top[3]) * factor};
   }
-
-  DEVICE bool is_far(int row) const { return reference[row] > kNear || reference[row] < -kNear; }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "common/tf32.cuh"
 
 // 16 bytes of padding after each row spread a column over all banks.
 template <class Element, int ROWS, int COLUMNS>
@@ -29,7 +30,7 @@ struct alignas(16) PaddedTile {
   DEVICE void round_to_tf32() {
     for_own_chunks<THREADS>([&](int row, int column) {
       auto four = load_shared<Vector<float, 4>>(address(row, column));
-      UNROLL for (int i = 0; i < 4; ++i) four.at[i] = ::round_to_tf32(four.at[i]);
+      UNROLL for (int i = 0; i < 4; ++i) four.at[i] = round_for_tf32(four.at[i]);
       store_shared(address(row, column), four);
     });
   }
@@ -47,8 +48,9 @@ struct alignas(16) PaddedTile {
 };
 
 // With EXACT, float32 operands are split into two TF32 terms each, which gives float32's accuracy.
-// Otherwise float32 tiles must have been rounded.
-template <class Element, bool EXACT>
+// Otherwise float32 tiles must have been rounded. With SWAPPED, the terms are added in the order
+// that makes b a^T equal, bit for bit, to the transpose of a b^T.
+template <class Element, bool EXACT, bool SWAPPED = false>
 struct WarpProducts {
   // d += (16 rows of a, from `row` on) (b transposed).
   template <int N, int ROWS, int DEPTH>
@@ -83,7 +85,7 @@ struct WarpProducts {
         u32 left[4];
         UNROLL for (int i = 0; i < 4; ++i) {
           const float value = a[k / 2 + i % 2 * 2 + i / 2];
-          left[i] = bits_of(EXACT ? value : round_to_tf32(value));
+          left[i] = bits_of(EXACT ? value : round_for_tf32(value));
         }
         UNROLL for (int n = 0; n < N; n += 8) {
           UNROLL for (int i = 0; i < 2; ++i) {
@@ -112,7 +114,7 @@ struct WarpProducts {
 
     DEVICE explicit Terms(const u32* words) {
       UNROLL for (int i = 0; i < COUNT; ++i) {
-        const float value = float_from(words[i]), rounded = round_to_tf32(value);
+        const float value = float_from(words[i]), rounded = truncate_to_tf32(round_for_tf32(value));
         large[i] = bits_of(rounded), small[i] = bits_of(value - rounded);
       }
     }
@@ -124,8 +126,9 @@ struct WarpProducts {
       const Terms<4> left(a);
       const Terms<2> right(b);
       float sum[4] = {};
+      if constexpr (SWAPPED) mma<float>(sum, left.large, right.small);
       mma<float>(sum, left.small, right.large);
-      mma<float>(sum, left.large, right.small);
+      if constexpr (!SWAPPED) mma<float>(sum, left.large, right.small);
       mma<float>(sum, left.large, right.large);
       UNROLL for (int i = 0; i < 4; ++i) d[i] += sum[i];
     } else {

@@ -58,6 +58,13 @@ struct Ring {
   DEVICE void wait(Position slot) { mbarrier_wait(barrier(slot), slot.parity()); }
   DEVICE void release(Position slot) { arrive_as_warp(shared_address(drained + slot.stage())); }
 
+  // For a stage that ordinary loads have read, and not only wgmma. The barrier alone would let TMA
+  // refill it while some of those loads are still pending.
+  DEVICE void release_after_loads(Position slot) {
+    fence_async();
+    release(slot);
+  }
+
   // ptxas moves a wait for products to the top of its basic block, ahead of the arithmetic that
   // should hide it. Waiting again for a stage in hand returns at once, but ends the block.
   DEVICE void hold_back_products(Position held) { wait(held); }

@@ -3,8 +3,15 @@
 
 #include "ptx/thread.cuh"
 
+DEVICE float magnitude(float x) { return fabsf(x); }
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+
+// The compiler never fuses this product into a following sum.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// Clamps to [0, 1], and turns a NaN into 0. It is free after a multiply-add.
+DEVICE float saturate(float x) { return __saturatef(x); }
 
 // Unlike `maximum`, it does not pass over a NaN.
 DEVICE float maximum_or_nan(float a, float b) {
@@ -41,12 +48,6 @@ DEVICE float fast_tanh(float x) {
 DEVICE float exact_tanh(float x) { return tanhf(x); }
 
 DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
-
-DEVICE float round_to_tf32(float x) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return __uint_as_float(bits);
-}
 
 // The low halves of two words as one word, or their high halves.
 DEVICE u32 halves(u32 first, u32 second, bool high) {

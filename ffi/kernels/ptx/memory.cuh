@@ -119,5 +119,5 @@ DEVICE void store_matrices(u32 address, const u32* pairs) {
   }
 }
 
-// Lets TMA and wgmma see this thread's earlier stores to shared memory.
+// Orders this thread's earlier loads and stores of shared memory before what TMA and wgmma do next.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -62,19 +62,21 @@ void grow_registers() {
 
 // math.cuh
 
+inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float maximum(float a, float b) { return a > b || b != b ? a : b; }
 inline float maximum_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float rounded_product(float a, float b) {
+  const volatile float product = a * b;
+  return product;
+}
+inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 inline float exact_tanh(float x) { return __builtin_tanhf(x); }
 inline int highest_bit(u32 bits) { return 31 - __builtin_clz(bits); }
-
-inline float round_to_tf32(float x) {
-  return x != x ? x : float_from((bits_of(x) + 0x1000) & 0xffffe000);
-}
 
 inline u32 halves(u32 first, u32 second, bool high) {
   return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;

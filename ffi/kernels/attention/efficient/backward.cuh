@@ -11,7 +11,6 @@ struct EfficientBackward {
   using Block = EfficientBlock<Config, kOfKeys, true>;
   using Storage = typename Block::Storage;
   using Scores = typename Block::Scores;
-  using Fields = Statistics<Config>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -36,22 +35,31 @@ struct EfficientBackward {
       const i64 first = (i64(patch.batch) * problem.heads + patch.head) * arguments.padded_queries;
       auto statistics = [&](int i, int field) {
         if constexpr (kOfKeys) {
-          const i64 at = (first + patch.own_column()) * Fields::kFields +
-                         Fields::index(Scores::column_step(i / 4 * 4), field);
+          const i64 at = (first + patch.own_column()) * Statistics::kFields +
+                         Statistics::index(Scores::column_step(i / 4 * 4), field);
           return arguments.statistics.template load<Vector<float, 2>>(at).at[i % 2];
         } else {
           const int query = patch.own_row(Scores::half(i)).position;
-          return arguments.statistics.load(first * Fields::kFields + Fields::index(query, field));
+          return arguments.statistics.load(first * Statistics::kFields +
+                                           Statistics::index(query, field));
         }
       };
+
+      const bool shifts = any_shift<kOfKeys ? Config::columns : 16>([&](int query) {
+        query += kOfKeys ? patch.column : patch.row(0).position;
+        return arguments.statistics.template load<Vector<float, 2>>(
+            first * Statistics::kFields + Statistics::index(query, Statistics::kShift));
+      });
 
       ScoreGradients<Config, Config::columns> tile;
       block.multiply(tile.scores, shared.head_pair, arguments.block.head_pair);
       const float factor =
           tile.make_logits(problem, block.scale, shared.bias[block.warp].template arrived<1>());
       apply_masks(tile.scores, patch, block.flags, [&] { return block.band; });
+      if (shifts) tile.shift_logits(factor, statistics);
       tile.make_weights(factor, statistics);
       block.multiply(tile.gradients, shared.value_pair, arguments.block.value_pair);
+      tile.forget_hidden_overflows(block.flags);
       tile.differentiate(patch, statistics, block.slice == 0);
       if constexpr (kOfKeys) {
         block.accumulate(value_gradient, tile.scores, shared.value_pair,

@@ -47,7 +47,7 @@ struct PairStorage {
 template <class Config, bool TRANSPOSED, bool BACKWARD>
 struct EfficientBlock {
   using Element = typename Config::Element;
-  using Products = WarpProducts<Element, Config::exact>;
+  using Products = WarpProducts<Element, Config::exact, TRANSPOSED>;
   using Scores = Fragment<Config::columns>;
   static constexpr int kThreads = kWarp * Config::warps, kRows = 16 * Config::warps;
   static constexpr bool kStreamed = Config::streamed;

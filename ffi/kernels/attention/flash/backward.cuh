@@ -157,14 +157,18 @@ struct FlashBackward {
       if constexpr (Config::has_bias) {
         if (flags & Step::kFirst) shared.bias[warp].fetch(patch());
       }
+      auto statistics_pair = [&](int query, int step, int field) {
+        const u32 first = shared_address(shared.statistics + stage) +
+                          4 * Statistics::kFields * (first_query + query);
+        return load_shared<Vector<float, 2>>(first + 4 * Statistics::index(step, field));
+      };
       auto statistics = [&](int i, int field) {
         using Scores = Fragment<kOwnQueries>;
-        using Fields = Statistics<Config>;
-        const u32 first = shared_address(shared.statistics + stage) +
-                          4 * Fields::kFields * (first_query + Scores::first_column());
-        const int offset = 4 * Fields::index(Scores::column_step(i / 4 * 4), field);
-        return load_shared<Vector<float, 2>>(first + offset).at[i % 2];
+        const int step = Scores::column_step(i / 4 * 4);
+        return statistics_pair(Scores::first_column(), step, field).at[i % 2];
       };
+      const bool shifts = any_shift<kOwnQueries>(
+          [&](int query) { return statistics_pair(query, 0, Statistics::kShift); });
 
       finish_products<1>(tile.scores);
       const float scale = shared.work.load().scale;
@@ -176,13 +180,15 @@ struct FlashBackward {
           shared.bias[warp].fetch(patch().moved(visit.next_head, visit.next_column + first_query));
         }
       }
-      if (flags & (Step::kCrossesBand | Step::kCrossesArrays)) {
+      if (shifts || flags & (Step::kCrossesBand | Step::kCrossesArrays)) {
         apply_masks(tile.scores, patch(), flags, [&] { return shared.band.load(); });
+        if (shifts) tile.shift_logits(factor, statistics);
       }
       tile.make_weights(factor, statistics);
 
       tile.scores.pin();
       finish_products<0>(tile.gradients);
+      tile.forget_hidden_overflows(flags);
       tile.differentiate(patch(), statistics);
       weights = tile.scores.template packed<Element>();
       score_gradients = tile.gradients.template packed<Element>();
@@ -228,6 +234,7 @@ struct FlashBackward {
 
     DEVICE void end_step() {
       finish_products<0>(key_gradient, value_gradient);
+      // Publishing the scores has fenced the loads of the statistics.
       shared.query_ring.release(query_slot);
       query_slot.advance();
       score_slot.advance();

@@ -36,7 +36,7 @@ struct BackwardStorage {
   static constexpr int kValueTile = kWide ? round_up(Config::value_size, 128) : Config::value_size;
   static constexpr int kScoreStages = kWide ? 1 : 2;
   static constexpr int kOwnQueries = kWide ? kQueries / 2 : kQueries;  // In a warpgroup's scores.
-  static constexpr int kStatistics = Statistics<Config>::kFields * kQueries;
+  static constexpr int kStatistics = Statistics::kFields * kQueries;
 
   using Layout = QueryGradientLayout<kQueries, Config::head_size>;
   using KeyTile = Tile<kKeys, kHeadTile>;

@@ -12,7 +12,6 @@ struct FlashBackwardPrepare {
   static constexpr int kLanesPerRow = 8, kRowsAtOnce = 16;
   static constexpr int kThreads = kLanesPerRow * kRowsAtOnce;
   using Layout = QueryGradientLayout<kQueries, Config::head_size>;
-  using Fields = Statistics<Config>;
   using Eight = Vector<u32, 4>;
 
   struct Arguments {
@@ -78,14 +77,14 @@ struct FlashBackwardPrepare {
       }
       auto store = [&](int field, float value) {
         arguments.statistics.store(
-            scratch_tile * Fields::kFields * kQueries + Fields::index(row, field), value);
+            scratch_tile * Statistics::kFields * kQueries + Statistics::index(row, field), value);
       };
-      store(Fields::kLogSumExp,
-            sees_keys ? log_sum_exp * LogitUnits<Config>::kFromNatural : kInfinity);
-      store(Fields::kDelta, sees_keys ? own_delta : 0);
-      if constexpr (Config::has_bias) {
-        store(Fields::kRemainder, sees_keys ? arguments.remainder.load(at) * kLog2e : 0);
-      }
+      const float shift = sees_keys && is_far<Element>(log_sum_exp) ? log_sum_exp : 0;
+      const float offset =
+          sees_keys ? (log_sum_exp - shift + arguments.remainder.load(at)) * kLog2e : kInfinity;
+      store(Statistics::kOffset, offset);
+      store(Statistics::kDelta, sees_keys ? own_delta : 0);
+      store(Statistics::kShift, shift);
     }
 
     UNROLL for (int i = 0; i < Layout::kTileFloats; i += 4 * kThreads) {

@@ -170,7 +170,7 @@ struct FlashForward {
       apply_masks(scores, patch, step.flags,
                   [&] { return shared.band[query_slot.stage()].load(); });
       const bool shrunk = softmax.follow(scores, factor, bias);
-      if constexpr (Storage::kStagesBias) shared.key_ring.release(key_slot);
+      if constexpr (Storage::kStagesBias) shared.key_ring.release_after_loads(key_slot);
       if constexpr (Storage::kFetchesBias) {
         if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
       }

@@ -99,7 +99,8 @@ struct HaloFilterGradient {
         UNROLL for (int half = 0; half < 2; ++half) {
           const u32 position = stage + in_gradient(first + 4 * half + lane % 4);
           UNROLL for (int n = 0; n < kColumnTiles; ++n) {
-            right[2 * n + half] = bits_of(round_to_tf32(load_shared<float>(position + columns[n])));
+            right[2 * n + half] =
+                bits_of(round_for_tf32(load_shared<float>(position + columns[n])));
           }
         }
       } else {

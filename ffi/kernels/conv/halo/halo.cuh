@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/run.cuh"
+#include "common/tf32.cuh"
 
 // Three axes, from the innermost.
 struct Point {
@@ -213,6 +214,6 @@ struct Halo {
 template <class Element, class Word, int COUNT>
 DEVICE void round_operands(Word (&words)[COUNT]) {
   if constexpr (is_same<Element, float>) {
-    UNROLL for (int i = 0; i < COUNT; ++i) words[i] = bits_of(round_to_tf32(float_from(words[i])));
+    UNROLL for (int i = 0; i < COUNT; ++i) words[i] = bits_of(round_for_tf32(float_from(words[i])));
   }
 }

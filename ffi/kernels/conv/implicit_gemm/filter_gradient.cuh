@@ -128,7 +128,7 @@ struct FilterGradient {
         shared.ring.wait(slot);
         add_tf32_product<kPixels>(sums, shared.inputs[slot.stage()], warp,
                                   shared.gradients[slot.stage()]);
-        shared.ring.release(slot);
+        shared.ring.release_after_loads(slot);
       }
       UNROLL for (int i = 0; i < 2; ++i) store(arguments, work, sums[i], warp, 16 * i);
     }
