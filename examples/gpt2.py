@@ -95,6 +95,8 @@ def main() -> None:
         parser.error("--tokens must be at least 1, and --temperature at least 0")
 
     tokenizer = Tokenizer.from_file(str(model_file(options.model, "tokenizer.json")))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on. transformers still needs 0.x.
+        tokenizer = tokenizer.compile()
     params, config = load(options.model)
     prompt = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
     length = len(prompt) + options.tokens

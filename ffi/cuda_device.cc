@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 
 #include "cufft_plan.h"
 #include "driver.h"
@@ -13,33 +14,40 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Kernels stay loaded for good: a captured CUDA graph may refer to one at any later time.
-CUkernel LoadKernel(const Launch& launch, CUdevice device) {
-  struct Loaded {
-    CUkernel kernel;
-    std::map<CUdevice, int64_t> shared_bytes;  // The limit is an attribute per device.
-  };
-  static std::mutex mutex;
-  static std::map<std::array<int64_t, 2>, Loaded> kernels;
+// Loading waits for the kernels that are running, and one of those may be a collective that waits
+// for another GPU's launch. So it must happen with no lock held.
+CUkernel LoadKernel(const Kernel& source, CUdevice device) {
+  const std::string image(source.image), symbol(source.symbol);  // Aligned copies.
+  CUlibrary library;
+  CUkernel kernel;
+  JAXPLAY_DRIVER(cuLibraryLoadData, &library, image.data(), nullptr, nullptr, 0, nullptr, nullptr,
+                 0);
+  JAXPLAY_DRIVER(cuLibraryGetKernel, &kernel, library, symbol.c_str());
 
+  // The limit on shared memory is raised once and for all, because raising it waits too.
+  int room, fixed;
+  JAXPLAY_DRIVER(cuDeviceGetAttribute, &room, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                 device);
+  JAXPLAY_DRIVER(cuKernelGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, device);
+  JAXPLAY_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                 room - fixed, kernel, device);
+  CUfunction function;  // Asking for it ends the driver's lazy loading.
+  JAXPLAY_DRIVER(cuKernelGetFunction, &function, kernel);
+  return kernel;
+}
+
+// Kernels stay loaded for good: a captured CUDA graph may refer to one at any later time.
+CUkernel LoadedKernel(const Kernel& source, CUdevice device) {
+  static std::shared_mutex mutex;
+  static std::map<std::pair<std::array<int64_t, 2>, CUdevice>, CUkernel> kernels;
+  const std::pair key(source.digest, device);
+  {
+    std::shared_lock lock(mutex);
+    if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
+  }
+  const CUkernel kernel = LoadKernel(source, device);  // Threads that race each load a copy.
   std::lock_guard lock(mutex);
-  auto found = kernels.find(launch.kernel.digest);
-  if (found == kernels.end()) {
-    const std::string image(launch.kernel.image), symbol(launch.kernel.symbol);  // Aligned copies.
-    CUlibrary library;
-    CUkernel kernel;
-    JAXPLAY_DRIVER(cuLibraryLoadData, &library, image.data(), nullptr, nullptr, 0, nullptr, nullptr,
-                   0);
-    JAXPLAY_DRIVER(cuLibraryGetKernel, &kernel, library, symbol.c_str());
-    found = kernels.emplace(launch.kernel.digest, Loaded{kernel, {}}).first;
-  }
-  Loaded& loaded = found->second;
-  if (int64_t& limit = loaded.shared_bytes[device]; limit < launch.shared_bytes) {
-    JAXPLAY_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                   launch.shared_bytes, loaded.kernel, device);
-    limit = launch.shared_bytes;
-  }
-  return loaded.kernel;
+  return kernels.emplace(key, kernel).first->second;
 }
 
 template <class T>
@@ -79,6 +87,8 @@ class CudaDevice : public Device {
     return 10 * major + minor;
   }
 
+  void Load(const Kernel& kernel) override { LoadedKernel(kernel, Handle()); }
+
   void Clear(Buffer buffer) override {
     JAXPLAY_DRIVER(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(buffer.data()), 0, buffer.size(),
                    stream_);
@@ -107,7 +117,7 @@ class CudaDevice : public Device {
   }
 
   void Start(const Launch& launch, std::byte* arguments) override {
-    const auto function = reinterpret_cast<CUfunction>(LoadKernel(launch, Handle()));
+    const auto function = reinterpret_cast<CUfunction>(LoadedKernel(launch.kernel, Handle()));
     void* parameters[] = {arguments};
     JAXPLAY_DRIVER(cuLaunchKernel, function, launch.blocks, 1, 1, launch.threads, 1, 1,
                    launch.shared_bytes, stream_, parameters, nullptr);
@@ -134,21 +144,30 @@ ffi::Error RunOnCuda(CUstream stream, int32_t ordinal, ffi::RemainingArgs operan
   return RunCall(device, CallBuffers(operands, results), attributes);
 }
 
+ffi::Error LoadOnCuda(CUstream stream, int32_t ordinal, ffi::RemainingArgs, ffi::RemainingRets,
+                      ffi::Dictionary attributes) {
+  CudaDevice device(stream, ordinal);
+  return LoadCall(device, attributes);
+}
+
+template <ffi::ExecutionStage STAGE = ffi::ExecutionStage::kExecute>
 auto Binding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<CUstream>>()
-      .Ctx<ffi::DeviceOrdinal>()
+  return ffi::Ffi::Bind<STAGE>()
+      .template Ctx<ffi::PlatformStream<CUstream>>()
+      .template Ctx<ffi::DeviceOrdinal>()
       .RemainingArgs()
       .RemainingRets()
       .Attrs();
 }
 
 XLA_FFI_DEFINE_HANDLER(kLaunchHandler, RunOnCuda, Binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kLoadHandler, LoadOnCuda, Binding<ffi::ExecutionStage::kInitialize>());
 XLA_FFI_DEFINE_HANDLER(kFftHandler, RunOnCuda, Binding());
 
 }  // namespace
 
 XLA_FFI_Handler* CudaLaunchHandler() { return kLaunchHandler; }
+XLA_FFI_Handler* CudaLoadHandler() { return kLoadHandler; }
 XLA_FFI_Handler* CudaFftHandler() { return kFftHandler; }
 
 }  // namespace jaxplay

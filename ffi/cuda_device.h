@@ -5,6 +5,9 @@
 
 namespace jaxplay {
 
+// For the initialize stage of every target.
+XLA_FFI_Handler* CudaLoadHandler();
+
 XLA_FFI_Handler* CudaLaunchHandler();
 
 // For plans with transforms. XLA must not record these in a CUDA graph: making a cuFFT plan

@@ -15,6 +15,8 @@ class Device {
  public:
   virtual ~Device() = default;
   virtual int64_t Architecture() = 0;
+  // Readies a kernel ahead of `Start`. This alone may wait for the device.
+  virtual void Load(const Kernel&) {}
   virtual void Clear(Buffer buffer) = 0;
   // The map starts `offset` bytes into `buffer`. Writes kTensorMapBytes to `encoded`.
   virtual void Encode(const TensorMap& map, std::byte* buffer, int64_t offset,

@@ -36,7 +36,9 @@ void CheckArchitecture(int64_t planned, int64_t present) {
   if (planned != present) {
     throw std::runtime_error("the function was lowered for compute capability " + name(planned) +
                              ", and this GPU has " + name(present) +
-                             ". Lower or export it again for this GPU");
+                             ". Lower or export it again for this GPU. If this host has GPUs of "
+                             "several kinds, jaxplay plans for the first: choose one kind with "
+                             "CUDA_VISIBLE_DEVICES");
   }
 }
 
@@ -87,6 +89,19 @@ std::vector<Buffer> CallBuffers(ffi::RemainingArgs operands, ffi::RemainingRets 
     if (auto result = results.get<ffi::AnyBuffer>(i)) buffers.push_back(BytesOf(**result));
   }
   return buffers;
+}
+
+ffi::Error LoadCall(Device& device, ffi::Dictionary attributes) {
+  try {
+    const Plan plan = ReadPlan(attributes);
+    CheckArchitecture(plan.architecture, device.Architecture());
+    for (const auto& step : plan.steps) {
+      if (const Launch* launch = std::get_if<Launch>(&step)) device.Load(launch->kernel);
+    }
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxplay: ") + error.what());
+  }
 }
 
 ffi::Error RunCall(Device& device, const std::vector<Buffer>& buffers, ffi::Dictionary attributes) {

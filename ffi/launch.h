@@ -11,6 +11,9 @@ namespace jaxplay {
 // The call's operands, then its results.
 std::vector<Buffer> CallBuffers(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results);
 
+// Loads the plan's kernels. XLA asks for this before any part of the program has been queued.
+xla::ffi::Error LoadCall(Device& device, xla::ffi::Dictionary attributes);
+
 xla::ffi::Error RunCall(Device& device, const std::vector<Buffer>& buffers,
                         xla::ffi::Dictionary attributes);
 

@@ -14,6 +14,8 @@ NB_MODULE(_ffi, module) {
   module.attr("PLAN_VERSION") = jaxplay::kPlanVersion;
   module.def("launch_handler",
              [] { return nb::capsule(reinterpret_cast<void*>(jaxplay::CudaLaunchHandler())); });
+  module.def("load_handler",
+             [] { return nb::capsule(reinterpret_cast<void*>(jaxplay::CudaLoadHandler())); });
   module.def("fft_handler",
              [] { return nb::capsule(reinterpret_cast<void*>(jaxplay::CudaFftHandler())); });
 

@@ -89,6 +89,10 @@ def main() -> int:
     conv = (jaxplay.conv, _conv, [(2, 200, 64), (3, 64, 64)])
     results = [_check("attention", each.value, *attention) for each in cuda.SDPBackend]
     results += [_check("conv", each.value, *conv) for each in cuda.ConvBackend]
+    if sys.platform == "linux" and not cuda.is_built():  # Elsewhere there is none to build.
+        print("\nThe self-check FAILED: without its extension, no kernel of jaxplay's can run.")
+        print(extension.remedy())
+        return 1
     print("\nThe self-check", "passed." if all(results) else "FAILED.")
     return 0 if all(results) else 1
 

@@ -7,7 +7,9 @@ Layers with no such hook, such as `ConvTranspose`, need `jaxplay.accelerate`.
 """
 
 import dataclasses
+import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,12 +37,26 @@ def attention_fn(
     precision: jax.lax.PrecisionLike = None,
     module: Any = None,
     is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
     """Flax's `dot_product_attention`, fused.
 
     A query whose mask hides every key gives zeros, where Flax gives the mean of the values. With
-    `sow_weights`, the call runs on `math`, because fused kernels never hold the weights.
+    `sow_weights`, the call runs on `math`, because fused kernels never hold the weights. With
+    linen's einsum hooks it runs on Flax's own function, because a kernel has no einsum to replace.
     """
+    if qk_attn_weights_einsum or attn_weights_value_einsum:
+        if is_causal:
+            raise ValueError("is_causal cannot go with linen's einsum hooks. Pass a causal mask")
+        return importlib.import_module("flax.linen").dot_product_attention(
+            *(query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
+            *(deterministic, dtype, precision, module),
+            force_fp32_for_softmax=force_fp32_for_softmax,
+            qk_attn_weights_einsum=qk_attn_weights_einsum,
+            attn_weights_value_einsum=attn_weights_value_einsum,
+        )
     # linen passes only the keywords that this signature names, and its masks are float32.
     dtype = dtype or jnp.result_type(query, key, value, float)
     spec, checked = arguments.check(

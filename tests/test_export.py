@@ -104,6 +104,27 @@ def test_symbolic_shapes_export_on_xla():
         assert_close(exported.call(*INPUTS), wanted(), 2e-2)
 
 
+def _same_conv(x, w):
+    return jaxplay.conv(x, w, stride=2, padding="SAME")
+
+
+def _same_conv_general(x, w):
+    return jaxplay.conv_general_dilated(x, w, (2,), "SAME", dimension_numbers=("NHC", "HIO", "NHC"))
+
+
+@pytest.mark.parametrize("layer", [_same_conv, _same_conv_general])
+def test_padding_that_depends_on_a_symbolic_length(layer):
+    (length,) = jax.export.symbolic_shape("length", constraints=["length >= 8"])
+    step, types = jax.jit(training(layer)), [(2, length, 4), (3, 4, 5)]
+    with on_cpu():
+        exported = jax.export.export(step, platforms=["cpu"])(
+            *(jax.ShapeDtypeStruct(shape, np.float32) for shape in types)
+        )
+        for size in (10, 11):
+            inputs = normal([(2, size, 4), (3, 4, 5)], np.float32)
+            assert_close(exported.call(*inputs), step(*inputs), 1e-6)
+
+
 @pytest.mark.gpu
 def test_a_version_1_export_still_runs():
     assert_close(jax.export.deserialize(VERSION_1.read_bytes()).call(*INPUTS), wanted(), 2e-2)

@@ -42,6 +42,16 @@ def test_linen(dtype, tolerance):
     assert_close(*results, tolerance)
 
 
+def test_linens_einsum_hooks_are_honoured():
+    def doubling():
+        return lambda *arguments, **options: 2 * jnp.einsum(*arguments, **options)
+
+    hooks = dict.fromkeys(("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"), doubling)
+    layers = linen_layers(**hooks)
+    parameters = layers[1].init(KEY, X)
+    assert_close(*(layer.apply(parameters, X, mask=CAUSAL) for layer in layers), 1e-6)
+
+
 @pytest.mark.parametrize("options", [{"mask": CAUSAL}, {"is_causal": True}], ids=["mask", "causal"])
 def test_nnx(nnx, options):
     def step(layer):

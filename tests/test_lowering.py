@@ -269,3 +269,14 @@ def test_precision_follows_the_config_in_every_product(setting, argument, expect
         ).as_text()
     lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert ["HIGHEST" in line for line in lines] == [expected] * 3
+
+
+@pytest.mark.parametrize("shape", [(64, 4096, 1024), (16, 32768, 1024), (1, 2**20, 256)])
+def test_long_filters_stay_on_fft_with_bounded_scratch(hopper, shape):
+    _, length, channels = shape
+    layer = functools.partial(jaxplay.conv, padding="CAUSAL", groups=channels)
+    with recording():
+        lowered = lower_for_cuda(training(layer), shaped(*shape), shaped(length, 1, channels))
+    assert {call.split("_")[1] for call in kernel_calls(lowered)} == {"fft"}
+    scratch = [int(size) for size in re.findall(r"u8\[(\d+)\]", lowered.as_text("hlo"))]
+    assert 0 < max(scratch) <= 1.25 * 2**30

@@ -194,13 +194,32 @@ def test_reduced_precision_changes_the_arithmetic_of_math():
             cuda.allow_fp16_bf16_reduction_math_sdp(False)
 
 
+def test_a_switch_inside_sdpa_kernel_lasts_until_the_block_ends():
+    with cuda.sdpa_kernel([FLASH, MATH]):
+        cuda.enable_flash_sdp(False)
+        cuda.enable_cudnn_sdp(True)
+        assert (cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled()) == (False, True)
+    assert cuda.flash_sdp_enabled()
+
+
+def test_sdpa_params_show_their_arguments():
+    mask = shaped(128, 128, dtype=bool)
+    params = cuda.SDPAParams(Q, Q, Q, mask, 0.25, False, True)
+    assert (params.query, params.key, params.value) == (Q, Q, Q)
+    assert params.attn_mask.shape[-2:] == mask.shape
+    assert (params.dropout, params.is_causal, params.enable_gqa) == (0.25, False, True)
+
+
 @pytest.mark.parametrize(
     ("patch", "advice"),
     [
         (mock.patch.object(compile, "nvrtc_version", lambda: None), "`cuda13` or `cuda12`"),
-        (mock.patch.object(extension, "module", None), r"C\+\+20 compiler"),
+        (mock.patch.object(extension, "module", None), "source tree.*pip install -e"),
+        (mock.patch.object(compile, "nvrtc_version", lambda: (12, 8)), "needs 12.9 or later"),
+        (mock.patch.object(compile, "known_capabilities", set), "not know compute capability 9.0"),
+        (mock.patch.object(device, "driver_version", lambda: (11, 8)), "Upgrade the driver"),
     ],
-    ids=["nvrtc", "extension"],
+    ids=["nvrtc", "extension", "old-nvrtc", "new-gpu", "old-driver"],
 )
 def test_a_gpu_without_the_toolchain_warns_once_and_runs_on_xla(patch, advice):
     gpu = device.Device((9, 0), 7, 227 * 1024)

@@ -19,7 +19,8 @@ _ANY_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 class SDPAParams:
     """Describes a call of `scaled_dot_product_attention`, for the `can_use_*` functions.
 
-    Takes arrays, tracers or `jax.ShapeDtypeStruct`s, and keeps only shapes and types.
+    Takes arrays, tracers or `jax.ShapeDtypeStruct`s, and keeps only shapes and types. The
+    arguments are also its attributes.
 
     >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.bfloat16)
     >>> can_use_flash_attention(SDPAParams(q, q, q, is_causal=True), debug=True)
@@ -39,6 +40,7 @@ class SDPAParams:
             query, key, value, attn_mask, dropout, is_causal, None, enable_gqa, _ANY_KEY
         )
         self._describe(spec, checked, None, False)
+        self.enable_gqa = bool(enable_gqa)
 
     @classmethod
     def of(
@@ -55,16 +57,22 @@ class SDPAParams:
         key = _ANY_KEY if dropout_key is None else dropout_key
         params = cls.__new__(cls)
         params._describe(*check(*arguments, dropout_key=key, **options), precision, return_residual)
+        params.enable_gqa = params.query.shape[-2] != params.key.shape[-2]
         return params
 
     def _describe(self, spec: Spec, checked: Checked, precision: Any, residual: bool) -> None:
         self._spec, self._precision, self._return_residual = spec, precision, residual
         self._operands = jax.eval_shape(functools.partial(to_operands, spec), checked)
+        arrays = (*checked[:3], checked.bias if checked.mask is None else checked.mask)
+        self.query, self.key, self.value, self.attn_mask = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays
+        )
+        self.dropout, self.is_causal = spec.dropout_rate, spec.bounds[1] == 0
 
     def __repr__(self) -> str:
         x = self._operands
         arrays = (f"{n}={getattr(x, n).dtype}{list(getattr(x, n).shape)}" for n in x.names())
-        return f"SDPAParams({', '.join(arrays)}, is_causal={self._spec.bounds[1] == 0})"
+        return f"SDPAParams({', '.join(arrays)}, is_causal={self.is_causal})"
 
 
 def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:

@@ -125,6 +125,16 @@ def _visible(x: Operands, spec: Spec) -> jax.Array | None:
     return functools.reduce(jnp.logical_and, masks) if masks else None
 
 
+@jax.custom_jvp
+def _at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
+    """The identity, as no logit exceeds the top. The selection keeps XLA from fusing the scale's
+    product into the subtraction of the top, where a huge logit would not cancel itself."""
+    return jnp.where(logits > top, top, logits)
+
+
+_at_most.defjvp(lambda primals, tangents: (_at_most(*primals), tangents[0]))
+
+
 def _softmax(
     logits: jax.Array, sinks: jax.Array | None, wide: np.dtype
 ) -> tuple[jax.Array, jax.Array]:
@@ -136,9 +146,7 @@ def _softmax(
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)
 
-    # No logit exceeds the top. The selection keeps XLA from fusing the scale's product into the
-    # subtraction, where a huge logit would then differ from its own rounded value.
-    weights = jnp.exp(jnp.where(logits > top, top, logits) - top)
+    weights = jnp.exp(_at_most(logits, top) - top)
     total = jnp.sum(weights, axis=-1, keepdims=True)
     if sinks is not None:
         total += jnp.exp(sinks - top)

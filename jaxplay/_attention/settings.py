@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,24 +37,41 @@ _priority = jax.make_user_context(_ORDER)
 _narrow_math = jax.make_user_context(False)
 
 
+class _Block(threading.local):
+    """This thread's innermost `sdpa_kernel`, which undoes what is switched inside it."""
+
+    stack: contextlib.ExitStack | None = None
+
+
+_block = _Block()
+
+
+def _enable(backend: str, enabled: bool) -> None:
+    switch, enabled = _switches[backend], as_flag("enabled", enabled)
+    if _block.stack is None:
+        switch.set_global(enabled)
+    else:
+        _block.stack.enter_context(switch(enabled))
+
+
 def enable_flash_sdp(enabled: bool) -> None:
-    """Turns the `flash` back end on or off for the whole process."""
-    _switches["flash"].set_global(as_flag("enabled", enabled))
+    """Turns the `flash` back end on or off, for the process or within an `sdpa_kernel`."""
+    _enable("flash", enabled)
 
 
 def enable_mem_efficient_sdp(enabled: bool) -> None:
-    """Turns the `efficient` back end on or off for the whole process."""
-    _switches["efficient"].set_global(as_flag("enabled", enabled))
+    """Turns the `efficient` back end on or off, for the process or within an `sdpa_kernel`."""
+    _enable("efficient", enabled)
 
 
 def enable_cudnn_sdp(enabled: bool) -> None:
-    """Turns the `cudnn` back end on or off for the whole process."""
-    _switches["cudnn"].set_global(as_flag("enabled", enabled))
+    """Turns the `cudnn` back end on or off, for the process or within an `sdpa_kernel`."""
+    _enable("cudnn", enabled)
 
 
 def enable_math_sdp(enabled: bool) -> None:
-    """Turns the `math` back end on or off for the whole process."""
-    _switches["math"].set_global(as_flag("enabled", enabled))
+    """Turns the `math` back end on or off, for the process or within an `sdpa_kernel`."""
+    _enable("math", enabled)
 
 
 def flash_sdp_enabled() -> bool:
@@ -99,6 +117,8 @@ def sdpa_kernel(
     """
     allowed = as_members("backends", backends, SDPBackend)
     with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _block, "stack", _block.stack)
+        _block.stack = stack
         for backend, switch in _switches.items():
             stack.enter_context(switch(backend in allowed))
         if as_flag("set_priority", set_priority):

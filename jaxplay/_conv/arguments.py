@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._conv.spec import Axis, Spec
-from jaxplay._runtime.checks import Shaped, as_shaped, is_integer
+from jaxplay._runtime.checks import Shaped, as_python, as_shaped, is_integer
+
+_TOO_FAR = 2**48  # No array is so long. Far beyond, XLA's own arithmetic overflows.
 
 
 class Types(NamedTuple):
@@ -39,6 +41,7 @@ def check(
         )
     if 0 in w.shape[:rank]:
         raise ValueError(f"w must have at least one tap on each axis; got shape {w.shape}")
+    groups = as_python(groups)
     _check_channels(x, w, groups)
     if bias is not None:
         bias = as_shaped("bias", bias)
@@ -67,18 +70,22 @@ def _check_channels(x: Shaped, w: Shaped, groups: Any) -> None:
 
 
 def _per_axis(name: str, value: Any, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, tuple | list | np.ndarray) else [value] * rank
+    value = as_python(value)
+    values = value if isinstance(value, list) else [value] * rank
     if len(values) != rank or not all(is_integer(each) and each >= 1 for each in values):
         raise ValueError(f"{name} must be a positive integer, or {rank} of them; got {value!r}")
+    if max(values) >= _TOO_FAR:
+        raise ValueError(f"{name} must be below 2^48; got {value!r}")
     return [int(each) for each in values]
 
 
 def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
-    entries = list(padding) if isinstance(padding, tuple | list | np.ndarray) else None
+    padding = as_python(padding)
+    entries = padding if isinstance(padding, list) else [padding] * len(axes)
     if isinstance(padding, str):
         pairs = [_named_padding(axis, padding.upper()) for axis in axes]
     else:
-        pairs = [_pair(entry) for entry in ([padding] * len(axes) if entries is None else entries)]
+        pairs = [_pair(entry) for entry in entries]
     if len(pairs) != len(axes) or None in pairs:
         raise ValueError(
             "padding must be 'VALID', 'SAME', 'CAUSAL', an integer, or an integer or a "
@@ -88,9 +95,12 @@ def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
 
 
 def _pair(entry: Any) -> tuple[int, int] | None:
-    sides = list(entry) if isinstance(entry, tuple | list | np.ndarray) else [entry, entry]
-    valid = len(sides) == 2 and all(map(is_integer, sides))
-    return (int(sides[0]), int(sides[1])) if valid else None
+    sides = entry if isinstance(entry, list) else [entry, entry]
+    if len(sides) != 2 or not all(map(is_integer, sides)):
+        return None
+    if max(map(abs, sides)) >= _TOO_FAR:
+        raise ValueError(f"padding must be within 2^48 of zero; got {entry!r}")
+    return int(sides[0]), int(sides[1])
 
 
 def _named_padding(axis: Axis, name: str) -> tuple[int, int] | None:

@@ -5,6 +5,7 @@ onto a pixel. The output is then the input's correlation with the filter, the in
 output's convolution with it, and the filter gradient the input's correlation with the output.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxplay._conv import pieces
 from jaxplay._conv.spec import Axis, Policy, Problem, Role
 from jaxplay._runtime.arguments import Buffer, divisor
-from jaxplay._runtime.device import why_not_ampere
+from jaxplay._runtime.device import Device, why_not_ampere
 from jaxplay._runtime.integers import ceil_div, next_power_of_two, round_up
 from jaxplay._runtime.kernel import Kernel
 from jaxplay._runtime.plan import Plan
@@ -30,6 +32,7 @@ _THREADS = 256
 _TILE_VALUES = 4096
 _MAX_FRAME = 2**27
 _WORK_BYTES = 32 << 20
+_MAX_SPECTRA_BYTES = 1 << 30  # A larger product runs in pieces.
 
 
 def _period(axis: Axis) -> int:
@@ -50,8 +53,7 @@ def _frames(problem: Problem, role: Role) -> int:
     return shape[-1] * shape[-2 if role == Role.FILTER else 0]
 
 
-def scratch_bytes(problem: Problem) -> int:
-    """Without cuFFT's work area."""
+def _spectra_bytes(problem: Problem) -> int:
     roles = problem.role.others() if _works_in_place(problem) else tuple(Role)
     return 4 * frame_values(problem) * sum(_frames(problem, role) for role in roles)
 
@@ -59,8 +61,6 @@ def scratch_bytes(problem: Problem) -> int:
 def why_not(problem: Problem, policy: Policy) -> list[str]:
     if (values := frame_values(problem)) > _MAX_FRAME:
         return [f"one channel would take a transform of {values:,} points; it takes 2^27."]
-    if max(_frames(problem, role) for role in Role) * max(values, 1024) >= 2**38:
-        return ["the spectra would take a terabyte or more. Split the batch."]
     return []
 
 
@@ -166,7 +166,12 @@ def _multiply(plan: Plan, problem: Problem, frames: dict[Role, Buffer]) -> None:
 
 def product(problem: Problem, policy: Policy, *operands: jax.Array) -> jax.Array:
     assert policy.device is not None
-    plan = Plan(policy.device)
+    piece = pieces.largest(problem, lambda each: _spectra_bytes(each) <= _MAX_SPECTRA_BYTES)
+    return pieces.run(functools.partial(_whole_product, policy.device), piece, problem, *operands)
+
+
+def _whole_product(device: Device, problem: Problem, *operands: jax.Array) -> jax.Array:
+    plan = Plan(device)
     first, second, *bias = map(plan.operand, operands)
     result = plan.result(problem.shape(problem.role), problem.result_dtype)
     periods, values = [_period(axis) for axis in problem.axes], frame_values(problem)

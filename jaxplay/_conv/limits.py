@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._conv.spec import Policy, Problem, Role
+from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.select import why_not_concrete
 
 
@@ -43,6 +44,15 @@ def why_not_shaped(problem: Problem) -> list[str]:
 
 def needs_true_float32(problem: Problem, policy: Policy) -> bool:
     return problem.dtype == np.float32 and policy.arithmetic.precision == lax.Precision.HIGHEST
+
+
+def prefers_true_float32(problem: Problem, policy: Policy) -> bool:
+    """A float32 filter with so few channels is often a stencil, whose terms nearly cancel. TF32
+    would ruin it and gain little, so it is used only if the math mode asks for it."""
+    fewer, more = sorted((problem.group_inputs, problem.group_outputs))
+    by_default = policy.arithmetic == Arithmetic(lax.Precision.DEFAULT)
+    is_stencil = more <= (16 if fewer == 1 else 4)
+    return problem.dtype == np.float32 and by_default and is_stencil
 
 
 def why_not_tensor_cores(problem: Problem, policy: Policy) -> list[str]:

@@ -120,10 +120,8 @@ def _batch(
 ) -> Any:
     if all(dim is None for dim in dims):
         return [product(role, *operands, spec=spec, **params)], [None]
-    if len(operands) == 3 and (dims[1], dims[2]) != (None, None):
-        (y,), (dim,) = _batch(role, mapped, operands[:2], dims[:2], spec, **params)
-        add = jax.vmap(reference.add_bias, (dim, dims[2]))
-        return [add(y, operands[2])], [0]
+    if len(operands) == 3 and dims[1] is None and dims[2] is not None:
+        return [_with_mapped_bias(mapped, operands, dims, spec, **params)], [0]
     unmapped = next((each for each, dim in zip(role.others(), dims) if dim is None), None)
     axes = {each: axis % (len(spec.axes) + 2) for each, axis in _FOLDS[unmapped].items()}
     examples = [
@@ -150,10 +148,34 @@ def _batch(
         return [jnp.zeros((0, *example.shape(role)), params["dtype"])], [0]
     groups = spec.groups * (mapped.size if unmapped is None else 1)
     a, b = map(fold, role.others(), operands, dims)
-    folded_spec = dataclasses.replace(spec, groups=groups)
-    result = product(role, a, b, *operands[2:], spec=folded_spec, **params)
+    bias = operands[2:]
+    if bias and dims[1] is not None:  # It follows the filter's outputs.
+        if dims[2] is None:
+            biases = batching.broadcast(bias[0], mapped.size, 0, mapped.explicit_mesh_axis)
+        else:
+            biases = jnp.moveaxis(bias[0], dims[2], 0)
+        *_, own_groups, _, group_outputs = unfolded(Role.OUTPUT)
+        per_group = biases.reshape(mapped.size, own_groups, group_outputs)
+        bias = [jnp.swapaxes(per_group, 0, 1).reshape(b.shape[-1])]
+    result = product(role, a, b, *bias, spec=dataclasses.replace(spec, groups=groups), **params)
     result = jnp.moveaxis(result.reshape(unfolded(role)), axes[role] + 1, 0)
     return [result.reshape(mapped.size, *example.shape(role))], [0]
+
+
+def _with_mapped_bias(
+    mapped: Any,
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    spec: Spec,
+    policy: Policy,
+    dtype: np.dtype,
+) -> jax.Array:
+    """No one call holds a filter's many biases. They are added to a result in their wider type."""
+    *pair, biases = operands
+    (y,), (dim,) = _batch(
+        Role.OUTPUT, mapped, pair, dims[:2], spec, policy=policy, dtype=biases.dtype
+    )
+    return jax.vmap(reference.add_bias, (dim, dims[2]))(y, biases).astype(dtype)
 
 
 def _define(role: Role) -> Primitive:

@@ -22,11 +22,9 @@ def add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
 def product(
     problem: Problem, policy: Policy, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
 ) -> jax.Array:
-    if bias is not None:
-        return add_bias(product(problem, policy, a, b), bias)
-    shape = problem.shape(problem.role)
+    shape, added = problem.shape(problem.role), [] if bias is None else [bias]
     if 0 in (*a.shape, *b.shape, *shape):
-        return jnp.zeros(shape, problem.result_dtype)
+        return functools.reduce(add_bias, added, jnp.zeros(shape, problem.result_dtype))
 
     if (format := policy.arithmetic.format) and problem.dtype == np.float32:
         round_operand = round_off_gpu if format == "tf32" else round_to
@@ -42,6 +40,7 @@ def product(
     return lax.platform_dependent(
         a,
         b,
+        *added,
         cuda=functools.partial(
             _solve, _convolve, dtype if dtype == a.dtype else wide, problem, policy
         ),
@@ -50,13 +49,20 @@ def product(
 
 
 def _solve(
-    forward: Forward, dtype: np.dtype, problem: Problem, policy: Policy, a: jax.Array, b: jax.Array
+    forward: Forward,
+    dtype: np.dtype,
+    problem: Problem,
+    policy: Policy,
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     """Computes the product in `dtype`, by running `forward` or its transpose."""
     if jnp.issubdtype(dtype, jnp.inexact):
         a, b = a.astype(dtype), b.astype(dtype)
     if problem.role == Role.OUTPUT:
-        return forward(problem, policy, a, b).astype(problem.result_dtype)
+        y = forward(problem, policy, a, b)
+        return (y if bias is None else add_bias(y, bias)).astype(problem.result_dtype)
 
     def linear(unknown: jax.Array) -> jax.Array:
         x, w = (unknown, a) if problem.role == Role.INPUT else (a, unknown)
@@ -70,6 +76,14 @@ def _solve(
 def _convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:
     rank = len(problem.axes)
     data = (0, rank + 1, *range(1, rank + 1))
+    if any(jax.export.is_symbolic_dim(side) for axis in problem.axes for side in axis.padding):
+        edges = [(*axis.padding, axis.input_dilation - 1) for axis in problem.axes]
+        x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        axes = (
+            axis._replace(size=size, padding=(0, 0), input_dilation=1)
+            for axis, size in zip(problem.axes, x.shape[1:])
+        )
+        problem = dataclasses.replace(problem, axes=tuple(axes))  # lax takes only known padding.
     return lax.conv_general_dilated(
         x,
         w,

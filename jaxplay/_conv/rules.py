@@ -8,7 +8,6 @@ from jaxplay._conv.direct import sweeps
 from jaxplay._conv.spec import Policy, Problem, Role
 
 _LONG_FILTER_TAPS = 128
-_MAX_FFT_BYTES = 4 << 30
 
 
 class Ranking(NamedTuple):
@@ -20,6 +19,8 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
     problem = transposed.as_strided(call)
     if _suits_fft(problem, policy):
         return Ranking(("fft", "direct", "implicit_gemm", "xla"), "the filter is long")
+    if limits.prefers_true_float32(problem, policy) and direct.uses_tensor_cores(problem, policy):
+        return Ranking(("xla", "direct", "implicit_gemm", "fft"), "TF32 would ruin a stencil")
     dense = _fills_gemm_tiles(problem)
     own, other = ("implicit_gemm", "direct") if dense else ("direct", "implicit_gemm")
     if any(math.prod(problem.shape(role)) >= 2**31 for role in Role):
@@ -62,7 +63,7 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
 
 
 def _suits_fft(problem: Problem, policy: Policy) -> bool:
-    if problem.taps < _LONG_FILTER_TAPS or fft.scratch_bytes(problem) > _MAX_FFT_BYTES:
+    if problem.taps < _LONG_FILTER_TAPS:
         return False
     spectra = problem.batch * (problem.inputs + problem.outputs)
     filters = problem.group_inputs * problem.outputs

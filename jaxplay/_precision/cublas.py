@@ -7,21 +7,20 @@ from jax import lax
 from jaxplay._precision import mode
 from jaxplay._runtime.checks import as_flag, require_choice
 
-_ALWAYS_FLOAT32 = "16-bit products always accumulate in float32"
-_INSTEAD = {
-    "allow_fp16_reduced_precision_reduction": _ALWAYS_FLOAT32,
-    "allow_bf16_reduced_precision_reduction": _ALWAYS_FLOAT32,
-    "allow_fp16_accumulation": _ALWAYS_FLOAT32,
-}
+_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 
 class cuBLASModule:
     """Reads and writes JAX's matmul precision, which governs convolution and attention too.
 
-    Writing sets the whole process's math mode, to "default" or "pedantic".
+    Writing sets the whole process's math mode, to "default" or "pedantic". The two flags that
+    allow a reduction in 16 bits can be set too, but jaxplay never uses that leave.
 
     >>> jaxplay.backends.cuda.matmul.allow_tf32 = False
     """
+
+    allow_fp16_reduced_precision_reduction = False
+    allow_bf16_reduced_precision_reduction = False
 
     @property
     def allow_tf32(self) -> bool:
@@ -34,20 +33,26 @@ class cuBLASModule:
 
     @property
     def fp32_precision(self) -> str:
-        """The same switch, as "tf32" or "ieee"."""
+        """The same switch, as "tf32" or "ieee". Writing "none" restores the default."""
         return "tf32" if self.allow_tf32 else "ieee"
 
     @fp32_precision.setter
     def fp32_precision(self, value: str) -> None:
-        require_choice("fp32_precision", value, ("ieee", "tf32"))
-        self.allow_tf32 = value == "tf32"
+        require_choice("fp32_precision", value, ("ieee", "tf32", "none"))
+        self.allow_tf32 = value != "ieee"
 
     def __getattr__(self, name: str) -> Any:
-        advice = _INSTEAD.get(name, "it has allow_tf32 and fp32_precision")
+        advice = "it has allow_tf32 and fp32_precision"
+        if name == "allow_fp16_accumulation":
+            advice = "16-bit products always accumulate in float32"
         raise AttributeError(f"cuBLASModule has no attribute {name!r}: {advice}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("allow_tf32", "fp32_precision"):
+        if name == "allow_fp16_accumulation" and not as_flag(name, value):
+            return
+        if name in _REDUCTIONS:
+            value = as_flag(name, value)
+        elif name not in ("allow_tf32", "fp32_precision"):
             self.__getattr__(name)
         super().__setattr__(name, value)
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -71,7 +72,14 @@ class LossScale:
         return _map_inexact(lambda x: _widened(x) * self._like(x), loss)
 
     def unscale(self, grads: Any) -> Any:
-        """Each gradient keeps its type."""
+        """Each gradient keeps its type. A float16 one draws a warning, as it may underflow."""
+        if any(getattr(x, "dtype", None) == np.float16 for x in jax.tree.leaves(grads)):
+            warnings.warn(
+                "unscaling float16 gradients flushes the small ones back to zero. Keep the "
+                "parameters in float32 and use `jaxplay.autocast`, or cast the gradients to "
+                "float32 before `unscale`.",
+                stacklevel=2,
+            )
         return _map_inexact(lambda x: (_widened(x) / self._like(x)).astype(x.dtype), grads)
 
     def update(self, grads: Any) -> tuple["LossScale", jax.Array]:

@@ -2,7 +2,8 @@
 
 Only float32 is ever changed. An equation stays as it is unless a rule here finds it safe:
 
-- A product takes and gives 16 bits.
+- A product takes and gives 16 bits. In float16, whose range is small, it gives float32 if its
+  result goes on to float32 arithmetic.
 - Moving or picking 16-bit values keeps them in 16 bits, which is exact.
 - Arithmetic on 16-bit values gives 16 bits if its result goes on to another product, and its other
   operands are just as narrow or are broadcast parameters. So a bias and an activation function
@@ -10,15 +11,18 @@ Only float32 is ever changed. An equation stays as it is unless a rule here find
 """
 
 import contextlib
+import enum
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
@@ -40,6 +44,7 @@ from jaxplay._runtime.device import current_device
 from jaxplay._runtime.partition import broadcast_like
 
 _OPT_OUT = "jaxplay_full_precision"
+_FLOAT32 = np.dtype(np.float32)
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated", *CONV_NAMES.values()}
 _EXACT = {
@@ -53,6 +58,22 @@ _POWERS = {"integer_pow", "square"}  # They overflow float16 early.
 _ELEMENTWISE = {"max", "min", *_ARITHMETIC}  # Their operands broadcast.
 _SUMMING_IN_REVERSE = {"broadcast_in_dim", "gather"}
 _BOUNDED = {"tanh", "logistic", "erf", "erfc"}
+_SATURATING = {"lt", "le", "gt", "ge", *_BOUNDED}  # An operand that overflowed does them no harm.
+
+
+class _Use(enum.Flag):
+    """Where a value goes, by way of safe equations alone."""
+
+    NONE = 0
+    PRODUCT = enum.auto()
+    FLOAT32 = enum.auto()  # To arithmetic that needs float32's range, or out of the function.
+
+
+_Uses = dict[Any, _Use]
+
+
+def _uses_of_results(eqn: Equation, uses: _Uses) -> tuple[_Use, ...]:
+    return tuple(uses.get(var, _Use.NONE) for var in eqn.outvars)
 
 
 class _Note(NamedTuple):
@@ -68,6 +89,24 @@ def _is_float32(var: Any) -> bool:
     return getattr(var.aval, "dtype", None) == np.float32
 
 
+def _with_narrow_derivatives(
+    multiply: Callable[..., jax.Array], dtype: np.dtype
+) -> Callable[..., jax.Array]:
+    """A product with a float32 result. JAX's own rule would run its backward pass in float32."""
+    product = jax.custom_jvp(functools.partial(multiply, _FLOAT32))
+
+    @functools.partial(product.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        terms = (
+            multiply(dtype, *primals[:i], tangent, *primals[i + 1 :]).astype(_FLOAT32)
+            for i, tangent in enumerate(tangents[:2])
+            if not isinstance(tangent, SymbolicZero)
+        )
+        return product(*primals), functools.reduce(lax.add, terms)
+
+    return product
+
+
 class Autocast(Walker):
     primitives = frozenset(_PRODUCTS)
 
@@ -79,34 +118,42 @@ class Autocast(Walker):
         # In jax 0.11 alone, some CPU matmuls with a bfloat16 result also accumulate in it.
         on_cpu = current_device() is None and jax.default_backend() == "cpu"
         self._matmul_sums_narrowly = on_cpu and jax.__version_info__[:2] == (0, 11)
-        self._wanted: dict[Any, set[Any]] = {}
+        self._uses: dict[Any, _Uses] = {}
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return mode.autocast_type(self.dtype)
 
-    def prepare(self, jaxpr: Any, asked: Asked) -> set[Any]:
-        """The variables that go on to a product, by way of safe equations alone."""
-        if (jaxpr, asked) not in self._wanted:
-            wanted = self._wanted[jaxpr, asked] = set()
-            wanted.update(
-                v for v, a in zip(jaxpr.outvars, asked) if a and not isinstance(v, Literal)
-            )
-            for eqn in reversed(jaxpr.eqns):
-                wanted.update(v for v in self._passes_on(eqn, wanted) if not isinstance(v, Literal))
-        return self._wanted[jaxpr, asked]
+    def prepare(self, jaxpr: Any, asked: Asked) -> _Uses:
+        if (jaxpr, asked) not in self._uses:
+            uses = self._uses[jaxpr, asked] = {}
 
-    def _passes_on(self, eqn: Equation, wanted: set[Any]) -> list[Any]:
+            def add(variables: Iterable[Any], found: Iterable[_Use]) -> None:
+                for var, use in zip(variables, found):
+                    if not isinstance(var, Literal):
+                        uses[var] = uses.get(var, _Use.NONE) | use
+
+            add(jaxpr.outvars, (use if isinstance(use, _Use) else _Use.FLOAT32 for use in asked))
+            for eqn in reversed(jaxpr.eqns):
+                add(eqn.invars, self._uses_of_operands(eqn, _uses_of_results(eqn, uses)))
+        return self._uses[jaxpr, asked]
+
+    def _uses_of_operands(self, eqn: Equation, results: tuple[_Use, ...]) -> list[_Use]:
+        name, count = eqn.primitive.name, len(eqn.invars)
         if in_scope(eqn, _OPT_OUT):
-            return []
+            return [_Use.FLOAT32] * count
         if self._narrows(eqn):
-            return eqn.invars[:2]
-        asked = tuple(var in wanted for var in eqn.outvars)
+            return [_Use.PRODUCT] * 2
         if (called := called_jaxpr(eqn)) is not None:
-            inner = self.prepare(opened(called), asked)
-            return [var for var, own in zip(eqn.invars, opened(called).invars) if own in inner]
-        if eqn.primitive.name not in self._safe or not any(asked):
-            return []
-        return eqn.invars[:1] if eqn.primitive.name == "div" else eqn.invars
+            inner = self.prepare(opened(called), results)
+            return [inner.get(var, _Use.NONE) for var in opened(called).invars]
+        use = functools.reduce(operator.or_, results, _Use.NONE)
+        if name not in self._safe | _SATURATING | _POWERS:
+            return [_Use.FLOAT32] * count
+        if name in _SATURATING:
+            use &= ~_Use.FLOAT32
+        if name not in self._safe:
+            use &= ~_Use.PRODUCT
+        return [use, _Use.FLOAT32] if name == "div" else [use] * count
 
     def _narrows(self, eqn: Equation) -> bool:
         """Whether it is a product to cast, or already a cast."""
@@ -119,22 +166,25 @@ class Autocast(Walker):
         if not _is_float32(eqn.outvars[0]) or types - {self.dtype} != {np.dtype(np.float32)}:
             return False
         if name == "dot_general":
-            (summed, _), _ = params["dimension_numbers"]
-            if math.prod(eqn.invars[0].aval.shape[axis] for axis in summed) == 1:
+            (summed, _), (batch, _) = params["dimension_numbers"]
+            shape = eqn.invars[0].aval.shape
+            if math.prod(shape[axis] for axis in summed) == 1:
                 return False  # An outer product gains nothing, and often multiplies positions.
+            if math.prod(eqn.outvars[0].aval.shape[len(batch) :]) == 1:
+                return False  # With no free axis it is a reduction, such as a squared norm.
         if "policy" in params:
             return params["policy"].arithmetic.precision != lax.Precision.HIGHEST
         precision = params["precision"]
         return precision is None or mode.resolve(precision).precision != lax.Precision.HIGHEST
 
-    def equation(self, eqn: Equation, inputs: list[Value], prepared: set[Any]) -> list[Value]:
+    def equation(self, eqn: Equation, inputs: list[Value], prepared: _Uses) -> list[Value]:
         name = eqn.primitive.name
         activation = name in _PRODUCTS or any(_note(value).activation for value in inputs)
-        asked = tuple(var in prepared for var in eqn.outvars)
+        asked = _uses_of_results(eqn, prepared)
         if in_scope(eqn, _OPT_OUT):
             arrays = None
         elif self._narrows(eqn):
-            arrays = self._product(eqn, inputs)
+            arrays = self._product(eqn, inputs, asked[0])
         elif nested := nested_jaxprs(eqn):
             has_products = any(map(self.finds, nested))
             if called_jaxpr(eqn) is not None and (has_products or activation):
@@ -142,7 +192,8 @@ class Autocast(Walker):
             activation |= has_products
             arrays = [v.array for v in self.enter(eqn, inputs, asked)] if has_products else None
         else:
-            arrays = self._between_products(eqn, inputs, any(asked), activation)
+            wanted = any(_Use.PRODUCT in use for use in asked)
+            arrays = self._between_products(eqn, inputs, wanted, activation)
         if arrays is None:
             arrays = [value.array for value in self.unchanged(eqn, inputs)]
         narrow = any(getattr(array, "dtype", None) == self.dtype for array in arrays)
@@ -155,7 +206,7 @@ class Autocast(Walker):
         is_narrow = getattr(array, "dtype", None) == self.dtype
         return array if is_narrow else lax.convert_element_type(array, self.dtype)
 
-    def _product(self, eqn: Equation, inputs: list[Value]) -> list[Any]:
+    def _product(self, eqn: Equation, inputs: list[Value], use: _Use) -> list[Any]:
         operands = [self._narrow(value.array) for value in inputs[:2]]
         if eqn.primitive.name == "convert_element_type":
             return bind(eqn, *operands)
@@ -163,12 +214,18 @@ class Autocast(Walker):
             lax.convert_element_type(value.array, var.aval.dtype)
             for value, var in zip(inputs[2:], eqn.invars[2:])
         ]
+        stays_wide = self.dtype == np.float16 and use != _Use.PRODUCT
         if "policy" in eqn.params:
-            return bind(eqn, *operands, *others, dtype=self.dtype)
-        wide = self._matmul_sums_narrowly and eqn.primitive.name == "dot_general"
-        dtype = np.dtype(np.float32) if wide else self.dtype
-        (result,) = bind(eqn, *operands, *others, precision=None, preferred_element_type=dtype)
-        return [self._narrow(result)]
+            return bind(eqn, *operands, *others, dtype=_FLOAT32 if stays_wide else self.dtype)
+
+        def multiply(dtype: np.dtype, *arrays: Any) -> jax.Array:
+            wide = self._matmul_sums_narrowly and eqn.primitive.name == "dot_general"
+            sums = _FLOAT32 if wide else dtype
+            return bind(eqn, *arrays, precision=None, preferred_element_type=sums)[0].astype(dtype)
+
+        if stays_wide:
+            return [_with_narrow_derivatives(multiply, self.dtype)(*operands, *others)]
+        return [multiply(self.dtype, *operands, *others)]
 
     @staticmethod
     def _repeats(eqn: Equation, inputs: list[Value]) -> bool:
@@ -261,7 +318,8 @@ def autocast(fn: Callable[..., Any] | None = None, dtype: DTypeLike = jnp.bfloat
     """Runs `fn` in mixed precision. Inputs, outputs and gradients keep their types.
 
     Matmuls, convolutions and attention take 16 bits. Reductions, normalisation, `exp` and `log`
-    stay in float32, as do outer products and products with `precision="highest"`.
+    stay in float32, as do inner and outer products of vectors, and products with
+    `precision="highest"`.
 
     `fn` runs under `jit`, and its arguments that are not arrays are static. Flax nnx objects among
     them get their updates.

@@ -28,7 +28,7 @@ _CALLS = {
 _CONTROL_FLOW = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 
 Equation = Any  # A JaxprEqn, whose annotations do not say that variables have shapes.
-Asked = tuple[bool, ...]
+Asked = tuple[Hashable, ...]  # What a subclass says of each result of a call, or else None.
 
 
 class Value(NamedTuple):
@@ -91,7 +91,7 @@ class Walker:
 
     def equation(self, eqn: Equation, inputs: list[Value], prepared: Any) -> list[Value]:
         if any(map(self.finds, nested_jaxprs(eqn))):
-            return self.enter(eqn, inputs, (False,) * len(eqn.outvars))
+            return self.enter(eqn, inputs, (None,) * len(eqn.outvars))
         return self.unchanged(eqn, inputs)
 
     # Walking
@@ -128,7 +128,7 @@ class Walker:
 
     def run_as_declared(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Any]:
         outvars = opened(jaxpr).outvars
-        results = self.run(jaxpr, inputs, (False,) * len(outvars))
+        results = self.run(jaxpr, inputs, (None,) * len(outvars))
         return [as_declared(value, var.aval) for value, var in zip(results, outvars)]
 
     def trace(self, function: Callable[..., Any], *avals: Any) -> tuple[ClosedJaxpr, Any]:
@@ -188,9 +188,7 @@ class Walker:
         self, function: Callable[..., Any], avals: Sequence[Any], inputs: Sequence[tuple[Any, Any]]
     ) -> tuple[list[Any], Any, list[Any]]:
         jaxpr, structure = self.trace(function, *avals)
-        results = self.run(
-            jaxpr, [Value(*each) for each in inputs], (False,) * len(jaxpr.out_avals)
-        )
+        results = self.run(jaxpr, [Value(*each) for each in inputs], (None,) * len(jaxpr.out_avals))
         return [result.array for result in results], structure, list(jaxpr.out_avals)
 
     def _shard_map(self, eqn: Equation, inputs: list[Value], asked: Asked) -> list[Value]:

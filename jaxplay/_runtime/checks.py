@@ -40,6 +40,13 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def as_python(value: Any) -> Any:
+    """An option with lists in place of tuples, and lists or numbers in place of known arrays."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        return value.tolist()
+    return list(map(as_python, value)) if isinstance(value, tuple | list) else value
+
+
 def host_integers(value: Any) -> np.ndarray | None:
     """An array that holds these Python or NumPy integers exactly. None for anything else."""
     if isinstance(value, np.ndarray):
@@ -54,6 +61,7 @@ def host_integers(value: Any) -> np.ndarray | None:
 
 
 def as_flag(name: str, value: Any) -> bool:
+    value = as_python(value)
     if not isinstance(value, bool | np.bool_) and not (is_integer(value) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, and not traced; got {value!r}")
     return bool(value)

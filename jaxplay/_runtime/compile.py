@@ -26,6 +26,13 @@ def nvrtc_version() -> tuple[int, int] | None:
     return major, minor
 
 
+@functools.cache
+def known_capabilities() -> frozenset[tuple[int, int]]:
+    """The compute capabilities that the installed NVRTC can compile for."""
+    (architectures,) = _call("nvrtcGetSupportedArchs")
+    return frozenset(divmod(number, 10) for number in architectures)
+
+
 @functools.lru_cache(maxsize=512)
 def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
     """The kernel's machine code, from memory or disk if it has been compiled before."""

@@ -40,6 +40,8 @@ _TYPICAL = {
     (12, 1): (48, 99),
 }
 
+_OLDEST_NVRTC = (12, 9)  # 12.8 serialises the wgmma instructions of `implicit_gemm`.
+
 assumed = jax.make_user_context(None)
 
 
@@ -85,14 +87,44 @@ def missing_tools(device: Device) -> list[str]:
         return missing
     if extension.module is None and present_device() is not None:  # Lowering alone needs none.
         missing.append(
-            f"jaxplay's extension did not load ({extension.load_error}). "
-            "Reinstall jaxplay on Linux with a C++20 compiler."
+            f"jaxplay's extension did not load ({extension.load_error}). {extension.remedy()}"
         )
-    if compile.nvrtc_version() is None:
-        missing.append(
-            "NVRTC is not installed. Install jaxplay with its `cuda13` or `cuda12` extra."
-        )
-    return missing
+    return missing + _why_not_this_nvrtc(device)
+
+
+def _why_not_this_nvrtc(device: Device) -> list[str]:
+    if (version := compile.nvrtc_version()) is None:
+        return ["NVRTC is not installed. Install jaxplay with its `cuda13` or `cuda12` extra."]
+    nvrtc = "NVRTC {}.{}".format(*version)
+    upgrade = "Upgrade the package nvidia-cuda-nvrtc" + "-cu12" * (version < (13, 0))
+    if version < _OLDEST_NVRTC:
+        return [f"{nvrtc} makes slow kernels; jaxplay needs 12.9 or later. {upgrade}."]
+    capability = device.compute_capability
+    if capability >= (8, 0) and capability not in compile.known_capabilities():
+        major, minor = capability
+        return [
+            f"{nvrtc} does not know compute capability {major}.{minor}. {upgrade}, or move to a "
+            "newer major version of CUDA."
+        ]
+    driver = driver_version() if device == present_device() else None
+    if driver is not None and driver[0] < version[0]:
+        return [
+            f"the driver supports CUDA {driver[0]}.{driver[1]}, and cannot load what {nvrtc} "
+            f"compiles. Upgrade the driver, or install jaxplay's `cuda{driver[0]}` extra."
+        ]
+    return []
+
+
+@functools.cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports. None if there is no driver to ask."""
+    try:
+        from cuda.bindings import driver
+
+        status, number = driver.cuDriverGetVersion()
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return (number // 1000, number % 1000 // 10) if status == 0 else None
 
 
 def why_not_hopper(device: Device | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Loads the C++ extension, if it was built, and registers its handlers with XLA."""
 
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 import jax
@@ -29,6 +30,17 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
 
 
+def remedy() -> str:
+    """What to do if the extension did not load."""
+    root = Path(__file__).parents[2]
+    if (root / "CMakeLists.txt").exists():
+        return (
+            f"Python found jaxplay's source tree in {root}, which holds no built extension. Run "
+            "from another folder to use the installed package, or build with `pip install -e .`."
+        )
+    return "Reinstall jaxplay on Linux with a C++20 compiler."
+
+
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
         module = importlib.import_module("jaxplay._ffi")
@@ -36,7 +48,8 @@ def _load() -> tuple[ModuleType | None, str | None]:
         return None, str(error)
     for target in TARGETS:
         handler = module.fft_handler() if target in _FFT_TARGETS else module.launch_handler()
-        jax.ffi.register_ffi_target(target, handler, platform="CUDA")
+        stages = {"initialize": module.load_handler(), "execute": handler}
+        jax.ffi.register_ffi_target(target, stages, platform="CUDA")
     return module, None
 
 

@@ -1,5 +1,7 @@
 """The arguments of `conv`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,9 @@ pytestmark = pytest.mark.usefixtures("cpu_unless_marked")
         ({"groups": 4, "w": ones(3, 3, 1, 6)}, ValueError, "groups must divide w's 6 outputs"),
         ({"stride": (1, 2, 3)}, ValueError, r"stride must be.*2 of them; got \(1, 2, 3\)"),
         ({"dilation": 0}, ValueError, "dilation must be a positive integer"),
+        ({"stride": 10**30}, ValueError, r"stride must be below 2\^48"),
+        ({"dilation": (1, 2**63)}, ValueError, r"dilation must be below 2\^48"),
+        ({"padding": -(10**30)}, ValueError, r"padding must be within 2\^48"),
         ({"padding": "FULL"}, ValueError, "padding must be 'VALID'.*'FULL'"),
         ({"padding": [(1, 1)]}, ValueError, "each of the 2 spatial axes"),
         ({"padding": 1.5}, ValueError, "padding must be.*1.5"),
@@ -66,6 +71,14 @@ def test_cropping_and_padding_together(sides, stride):
     check_contract("xla", (2, 9, 10, 4), (3, 2, 4, 8), np.float32, padding=padding, stride=stride)
 
 
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_geometry_may_come_in_arrays(array):
+    x, w = normal([(2, 8, 9, 4), (3, 2, 2, 4)], np.float32)
+    geometry = {"stride": 2, "dilation": [1, 2], "padding": [[0, 1], [2, 1]], "groups": 2}
+    got = jaxplay.conv(x, w, **{name: array(value) for name, value in geometry.items()})
+    assert_close(got, exact(x, w, **geometry)[0], 1e-6)
+
+
 def test_flip_gives_true_convolution():
     signal, taps = normal([(20,), (5,)], np.float32)
     got = jaxplay.conv(signal[:, None], taps[:, None, None], flip=True, padding=4)
@@ -97,6 +110,22 @@ def test_a_bias_under_vmap_and_differentiation(backend, axes):
 
     got, wanted = (with_gradients(jax.vmap(f, axes), inputs, cotangent) for f in (fused, apart))
     assert_close(got, wanted, 1e-6)
+
+
+@pytest.mark.parametrize("backend", ["xla", on_kernel("direct")])
+@pytest.mark.parametrize("axes", [(None, 0, 0), (0, 0, 0), (None, None, 0), (None, 0, None)])
+def test_a_16_bit_bias_under_vmap_is_added_before_rounding(backend, axes):
+    """The product is 257, which bfloat16 rounds to 256. There are 514 results to sum over."""
+    x, w = ones(2, 258, 8, dtype=jnp.bfloat16), ones(2, 1, 8, dtype=jnp.bfloat16)
+    w[0] = 256
+    inputs = [x, w, -w[0, 0]]
+    inputs = [x if axis is None else np.stack([x] * 3) for x, axis in zip(inputs, axes)]
+    layer = jax.vmap(functools.partial(jaxplay.conv, groups=8, implementation=backend), axes)
+    cotangent = ones(3, 2, 257, 8, dtype=jnp.bfloat16)
+    cotangent[:, :, :2] = 2.5
+    y, *_, bias_gradient = with_gradients(layer, inputs, cotangent)
+    np.testing.assert_array_equal(y, np.ones_like(y))
+    np.testing.assert_array_equal(bias_gradient, 520 * (3 if axes[2] is None else 1))
 
 
 def test_the_bias_gradient_sums_in_float32():

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplay
-from tests.conv.oracle import check_contract
+from jaxplay._conv import fft
+from tests.conv.oracle import check_contract, exact
 from tests.conv.test_contract import CASES
-from tests.helpers import normal
+from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.kernel
 
@@ -79,3 +80,29 @@ def test_the_filter_gradient_repeats_bit_for_bit(backend, case):
 
     gradient = jax.jit(jax.grad(loss))
     np.testing.assert_array_equal(gradient(w), gradient(w))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "groups"),
+    [((5, 40, 3), (25, 1, 3), 3), ((1, 40, 7), (25, 1, 7), 7), ((3, 40, 5), (25, 5, 3), 1)],
+    ids=["batch", "groups", "channels"],
+)
+def test_fft_in_pieces(monkeypatch, x, w, groups):
+    monkeypatch.setattr(fft, "_MAX_SPECTRA_BYTES", 2048)
+    jax.clear_caches()
+    check_contract("fft", x, w, jnp.bfloat16, bias=True, groups=groups, padding=[(24, 0)])
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_float32_stencil_is_not_rounded_to_tf32(channels):
+    """A Laplacian's terms cancel to a few thousandths of their size."""
+    grid = np.linspace(0, 2 * np.pi, 128)
+    field = (np.sin(grid)[:, None] * np.cos(grid)).astype(np.float32)
+    laplacian = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
+    x = np.repeat(field[None, :, :, None], channels, -1)
+    w = laplacian[:, :, None, None] * np.eye(channels, dtype=np.float32)
+    assert_close(jaxplay.conv(x, w), exact(x, w)[0], 1e-4)
+    if channels == 1:
+        convolve = jaxplay.accelerate(lambda a, b: jax.scipy.signal.convolve2d(a, b, "valid"))
+        assert_close(convolve(field, laplacian), exact(x, w)[0][0, ..., 0], 1e-4)

@@ -36,7 +36,8 @@ u32 Field(u64 descriptor, int bit) { return u32(descriptor >> bit & 0x3fff) * kC
 u64 Sample(const Product& product, int warp_in_group) {
   auto bytes_at = [](u32 address) {
     u64 bytes;
-    LoadShared(Swizzled(address, 128), &bytes, sizeof bytes, sizeof bytes);
+    std::memcpy(&bytes, CheckShared(Swizzled(address, 128), sizeof bytes, sizeof bytes),
+                sizeof bytes);
     return bytes;
   };
   const u64 of_b = bytes_at(Field(product.b, 0));

@@ -65,5 +65,18 @@ def test_it_installs_and_checks_itself(source, nvrtc, dist, tmp_path):
     report = call(python, "-m", "jaxplay", folder=tmp_path)
     assert "Extension: built" in report
     assert "The self-check passed." in report
+    in_clone = subprocess.run([python, "-m", "jaxplay"], cwd=ROOT, capture_output=True, text=True)
+    assert (in_clone.returncode, "passed" in in_clone.stdout) == (1, False)
+    assert "Run from another folder" in in_clone.stdout
     assert list(tmp_path.glob("env/lib/*/site-packages/jaxplay/py.typed"))
     assert call(python, "-c", COMPILE_ONE_OF_EACH, folder=tmp_path) == f"{nvrtc} 16\n"
+
+
+def test_gpt2_runs_after_a_fresh_install_of_its_extra(dist, tmp_path):
+    """Here transformers does not hold tokenizers back, as it does in the other tests."""
+    venv.create(tmp_path / "env", with_pip=True)
+    python, (wheel,) = tmp_path / "env" / "bin" / "python", dist.glob("*.whl")
+    call(python, "-m", "pip", "install", f"{wheel}[models]", folder=tmp_path)
+    arguments = ("Once upon a time", "--tokens=3", "--temperature=0")
+    text = call(python, ROOT / "examples" / "gpt2.py", *arguments, folder=tmp_path)
+    assert text == "Once upon a time, the world\n"

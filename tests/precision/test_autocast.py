@@ -57,6 +57,41 @@ def test_a_weight_gradient_sums_in_float32(order):
     assert_close(function(W), jax.grad(loss)(W), 4e-3)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_a_float16_product_that_feeds_float32_arithmetic_is_not_rounded(wrap):
+    q = (40 + normal([(8, 64)], np.float16)[0]).astype(np.float32)
+    product = wrap(lambda a: a @ a.T)
+
+    def attention(q):
+        return jax.nn.softmax(product(q) / 8) @ q
+
+    def normalised(q):
+        scores = product(q)  # It goes on to a product too.
+        return (scores / jnp.linalg.norm(scores, axis=1, keepdims=True)) @ q
+
+    def pooled(q):
+        return jnp.log(
+            jaxplay.conv(q[None], q.T[None])
+            + lax.conv(q[..., None], q[..., None], (1,), "VALID")[None, ..., 0]
+        )
+
+    for function in (attention, normalised, pooled):
+        assert_close(autocast(function, np.float16)(q), function(q), 2e-3)
+        assert types_in(autocast(function, np.float16), q).get("dot_general", {"float16"}) == {
+            "float16"
+        }
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_products_with_no_free_axis_are_reductions(dtype):
+    assert autocast(jnp.vdot, dtype)(*[np.ones(100_000, np.float32)] * 2) == 100_000
+
+    def normalised(h):
+        return h / jnp.sqrt(jnp.einsum("ij,ij->i", h, h))[:, None]
+
+    assert_close(autocast(normalised, dtype)(300 * X), normalised(300 * X), 1e-6)
+
+
 def layer(w, x):
     return jnp.tanh(x @ w)
 

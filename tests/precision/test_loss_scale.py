@@ -29,7 +29,8 @@ def test_the_scale_stays_in_float32_for_float16():
     scale = LossScale(2**17)
     with jax.numpy_dtype_promotion("strict"):
         assert scale.scale(np.float16(3)) == 3 * 2**17
-        unscaled = scale.unscale({"a": np.float16(2**15), "count": np.int32(5)})
+        with pytest.warns(UserWarning, match="flushes the small ones.*in float32"):
+            unscaled = scale.unscale({"a": np.float16(2**15), "count": np.int32(5)})
     assert (unscaled["a"].dtype, unscaled["a"], unscaled["count"]) == (np.float16, 0.25, 5)
 
 

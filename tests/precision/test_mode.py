@@ -106,6 +106,20 @@ def test_bad_arguments(action, error, message):
     assert jaxplay.get_math_mode() == ("default", None)
 
 
+def test_pytorchs_other_matmul_settings_are_accepted(monkeypatch):
+    for name in (
+        "allow_fp16_reduced_precision_reduction",
+        "allow_bf16_reduced_precision_reduction",
+    ):
+        assert getattr(cuda.matmul, name) is False
+        monkeypatch.setattr(cuda.matmul, name, True)
+        assert getattr(cuda.matmul, name) is True
+    cuda.matmul.allow_fp16_accumulation = False
+    cuda.matmul.fp32_precision = "ieee"
+    cuda.matmul.fp32_precision = "none"
+    assert jaxplay.get_math_mode() == ("default", None)
+
+
 def dot(a, b, **options):
     return jaxplay.dot_general(a, b, [([1], [0]), ([], [])], **options)
 

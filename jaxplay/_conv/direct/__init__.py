@@ -23,8 +23,9 @@ _TARGETS = {
 def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
     if not depthwise.can_run(problem) or sweeps.is_banded(problem):
         return True
-    # With a handful of channels, a warp's threads would read far apart.
-    return problem.groups < 4 and not limits.needs_true_float32(problem, policy)
+    if limits.needs_true_float32(problem, policy) or limits.prefers_true_float32(problem, policy):
+        return False
+    return problem.groups < 4  # With a handful of channels, a warp's threads would read far apart.
 
 
 def why_not(problem: Problem, policy: Policy) -> list[str]:
