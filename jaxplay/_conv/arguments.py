@@ -70,8 +70,8 @@ def _check_channels(x: Shaped, w: Shaped, groups: Any) -> None:
 
 
 def _per_axis(name: str, value: Any, rank: int) -> list[int]:
-    value = as_python(value)
-    values = value if isinstance(value, list) else [value] * rank
+    given = as_python(value)
+    values = given if isinstance(given, list) else [given] * rank
     if len(values) != rank or not all(is_integer(each) and each >= 1 for each in values):
         raise ValueError(f"{name} must be a positive integer, or {rank} of them; got {value!r}")
     if max(values) >= _TOO_FAR:
@@ -80,8 +80,8 @@ def _per_axis(name: str, value: Any, rank: int) -> list[int]:
 
 
 def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
-    padding = as_python(padding)
-    entries = padding if isinstance(padding, list) else [padding] * len(axes)
+    given = as_python(padding)
+    entries = given if isinstance(given, list) else [given] * len(axes)
     if isinstance(padding, str):
         pairs = [_named_padding(axis, padding.upper()) for axis in axes]
     else:
