@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "plan_cache.h"
+#include "cufft_plan_cache.h"
 
 namespace jaxplay {
 

@@ -19,7 +19,7 @@ T Attribute(const ffi::Dictionary& attributes, const std::string& name) {
   return *value;
 }
 
-Plan ReadPlan(const ffi::Dictionary& attributes) {
+LaunchPlan ReadPlan(const ffi::Dictionary& attributes) {
   // The version comes first: another format need not have the same attributes.
   const auto version = Attribute<int64_t>(attributes, "version");
   if (version != kPlanVersion) {
@@ -93,7 +93,7 @@ std::vector<Buffer> CallBuffers(ffi::RemainingArgs operands, ffi::RemainingRets 
 
 ffi::Error LoadCall(Device& device, ffi::Dictionary attributes) {
   try {
-    const Plan plan = ReadPlan(attributes);
+    const LaunchPlan plan = ReadPlan(attributes);
     CheckArchitecture(plan.architecture, device.Architecture());
     for (const auto& step : plan.steps) {
       if (const Launch* launch = std::get_if<Launch>(&step)) device.Load(launch->kernel);
@@ -107,7 +107,7 @@ ffi::Error LoadCall(Device& device, ffi::Dictionary attributes) {
 ffi::Error RunCall(Device& device, const std::vector<Buffer>& buffers, ffi::Dictionary attributes) {
   std::string_view subject = "jaxplay";
   try {
-    const Plan plan = ReadPlan(attributes);
+    const LaunchPlan plan = ReadPlan(attributes);
     CheckArchitecture(plan.architecture, device.Architecture());
     CheckBuffers(plan.buffer_bytes, buffers);
     for (const auto& step : plan.steps) {

@@ -18,8 +18,8 @@ class Parser {
  public:
   Parser(Words words, std::string_view blob) : words_(words), blob_(blob) {}
 
-  Plan ReadPlan() {
-    Plan plan{Word(), List(), {}};
+  LaunchPlan ReadPlan() {
+    LaunchPlan plan{Word(), List(), {}};
     buffer_bytes_ = plan.buffer_bytes;
     for (int64_t steps = Word(); steps > 0; --steps) {
       const int64_t kind = Word();
@@ -119,6 +119,6 @@ class Parser {
 
 }  // namespace
 
-Plan ParsePlan(Words words, std::string_view blob) { return Parser(words, blob).ReadPlan(); }
+LaunchPlan ParsePlan(Words words, std::string_view blob) { return Parser(words, blob).ReadPlan(); }
 
 }  // namespace jaxplay

@@ -77,13 +77,13 @@ struct Transform {
   Words sizes;  // From the outermost axis.
 };
 
-struct Plan {
+struct LaunchPlan {
   int64_t architecture;  // 90 for compute capability 9.0.
   Words buffer_bytes;
   std::vector<std::variant<Zero, Launch, Transform>> steps;
 };
 
 // The plan refers to `words` and `blob`. Throws std::runtime_error if it is malformed.
-Plan ParsePlan(Words words, std::string_view blob);
+LaunchPlan ParsePlan(Words words, std::string_view blob);
 
 }  // namespace jaxplay

@@ -31,11 +31,11 @@ def _release_from_every_lane():
     credits only that lane, and reports the other lanes' reads as races."""
     sources = kernel.headers()
     for old, new in [
-        (b"(drained + i), readers)", b"(drained + i), readers * kWarp)"),
-        (b"arrive_as_warp(shared_address(drained", b"mbarrier_arrive(shared_address(drained"),
+        (b"(empty + i), readers)", b"(empty + i), readers * kWarp)"),
+        (b"arrive_as_warp(shared_address(empty", b"mbarrier_arrive(shared_address(empty"),
     ]:
-        assert old in sources["common/ring.cuh"]
-        sources["common/ring.cuh"] = sources["common/ring.cuh"].replace(old, new)
+        assert old in sources["common/pipeline.cuh"]
+        sources["common/pipeline.cuh"] = sources["common/pipeline.cuh"].replace(old, new)
 
 
 def pytest_configure(config):

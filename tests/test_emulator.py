@@ -9,7 +9,7 @@ import pytest
 from jaxplay._runtime.arguments import TensorMap
 from jaxplay._runtime.device import current_device
 from jaxplay._runtime.kernel import Kernel
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 from tests.helpers import normal
 
 pytestmark = pytest.mark.emulator
@@ -34,7 +34,7 @@ FAULTS = [  # In the order of faults.cuh.
 def double(fault="none", shared_bytes=4096, **input_map):
     @jax.jit
     def run(x):
-        plan = Plan(current_device())
+        plan = LaunchPlan(current_device())
         source, result = plan.operand(x), plan.result(x.shape, x.dtype)
         tile = TensorMap(result, (64, 16, 1, 1), (64, 64, 64), (64, 16, 1, 1))
         config = (("fault", FAULTS.index(fault)),)

@@ -140,14 +140,14 @@ def test_direct_and_fft_compile_for_other_chips(capability):
 
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0)], ids=str)
 def test_direct_launches_fit_shared_memory(capability):
-    launch, asked = plan.Plan.launch, []
+    launch, asked = plan.LaunchPlan.launch, []
 
     def watched(self, kernel, blocks, arguments, shared_bytes=0):
         asked.append(kernel.shared_bytes + shared_bytes)
         launch(self, kernel, blocks, arguments, shared_bytes)
 
-    with cuda.assume_device(capability), mock.patch.object(plan.Plan, "launch", watched):
-        for case in ["stem", "banded", "patches", "3d", "groups-of-8", "far-apart", "2d-320"]:
+    with cuda.assume_device(capability), mock.patch.object(plan.LaunchPlan, "launch", watched):
+        for case in ["stem", "toeplitz", "patches", "3d", "groups-of-8", "far-apart", "2d-320"]:
             (_, *x), w, geometry = CASES[case]
             options = {"implementation": "direct", "preferred_element_type": np.float32}
             step = training(functools.partial(jaxplay.conv, **geometry, **options))
@@ -179,7 +179,7 @@ def test_a_growing_cache_needs_no_kernel_but_those_of_decoding():
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
     kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, 64)) for n in range(12)))
-    assert sorted(kernel.template for kernel in kernels) == ["FlashForward", "FlashMerge"]
+    assert sorted(kernel.template for kernel in kernels) == ["FlashForward", "FlashCombine"]
 
 
 def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():

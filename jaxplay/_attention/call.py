@@ -10,10 +10,10 @@ import numpy as np
 from jaxplay._attention import dropout, tile_states
 from jaxplay._attention.reference import narrow
 from jaxplay._attention.spec import Operands, Policy, Spec
-from jaxplay._runtime.arguments import Aligned16, Buffer, divisor
+from jaxplay._runtime.arguments import Aligned16, Buffer, fast_divmod
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel, Setting
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 Struct = dict[str, Any]
 FLOAT32 = np.dtype(np.float32)
@@ -23,7 +23,7 @@ class Call:
     def __init__(self, x: Operands, spec: Spec, policy: Policy) -> None:
         assert policy.device is not None
         self.x, self.spec, self.device = x, spec, policy.device
-        self.plan = Plan(policy.device)
+        self.plan = LaunchPlan(policy.device)
         *batch, self.queries, self.heads, self.head_size = x.query.shape
         self.keys, self.key_heads, self.value_size = x.value.shape[-3:]
         self.batch_shape, self.batch = tuple(batch), math.prod(batch)
@@ -125,7 +125,7 @@ class Call:
             "inverse_soft_cap": 1 / cap,
             "dropout_threshold": np.uint32(dropout.threshold(spec.dropout_rate)),
             "dropout_gain": 1 / (1 - spec.dropout_rate),
-            "packed_heads": divisor(packed_heads),
+            "packed_heads": fast_divmod(packed_heads),
             "queries": self.queries,
             "keys": self.keys,
             "heads": self.heads,

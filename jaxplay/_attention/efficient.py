@@ -12,7 +12,7 @@ from jaxplay._attention import side_gradients
 from jaxplay._attention.call import Call, Struct, why_too_large
 from jaxplay._attention.side_gradients import Saved
 from jaxplay._attention.spec import Operands, Policy, Spec
-from jaxplay._runtime.arguments import Buffer, divisor
+from jaxplay._runtime.arguments import Buffer, fast_divmod
 from jaxplay._runtime.device import why_not_ampere
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.select import why_not_concrete
@@ -139,9 +139,9 @@ class _EfficientCall(Call):
             "head_pair": pair(self.query, self.key),
             "value_pair": pair(cotangent, self.value),
             "problem": self.problem(16 * warps, columns, of_keys, bias_gradient=bias_sums),
-            "slices": divisor(slices),
-            "tiles": divisor(tiles),
-            "heads": divisor(heads),
+            "slices": fast_divmod(slices),
+            "tiles": fast_divmod(tiles),
+            "heads": fast_divmod(heads),
         }
         self.plan.launch(
             self.kernel("efficient", name, 32 * warps, shared_bytes, **config),

@@ -13,7 +13,7 @@ from jaxplay._attention.call import Call, Struct, why_too_large
 from jaxplay._attention.flash_tiles import PANEL
 from jaxplay._attention.side_gradients import Saved
 from jaxplay._attention.spec import Operands, Policy, Spec
-from jaxplay._runtime.arguments import Buffer, TensorMap, divisor
+from jaxplay._runtime.arguments import Buffer, TensorMap, fast_divmod
 from jaxplay._runtime.device import why_not_hopper
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel, Setting
@@ -96,10 +96,10 @@ class _FlashCall(Call):
             "taken": counter,
             "tiles": all_heads * tiles_per_head,
             "batch_inner": int(batch_inner),
-            "inner": divisor(self.batch if batch_inner else heads),
-            "section_tiles": divisor(section * tiles_per_head),
-            "section_heads": divisor(section),
-            "last_section_heads": divisor(all_heads % section or section),
+            "inner": fast_divmod(self.batch if batch_inner else heads),
+            "section_tiles": fast_divmod(section * tiles_per_head),
+            "section_heads": fast_divmod(section),
+            "last_section_heads": fast_divmod(all_heads % section or section),
         }
 
     def launch_persistent(self, kernel: Kernel, arguments: Struct) -> None:
@@ -113,14 +113,14 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
     plan, tiles = call.plan, flash_tiles.forward_tiles(call, decoding)
     output, log_sum_exps = call.like(call.query, call.value_size), call.log_sum_exps()
 
-    packed, height, parts = 1, 64 * tiles.warpgroups, 1
+    packed, height, splits = 1, 64 * tiles.warpgroups, 1
     if decoding:
         packed = flash_tiles.packed_heads(call)
         height = min(height // packed, call.queries)
     heads, query_tiles = call.heads // packed, ceil_div(call.queries, height)
     if decoding:
         steps = ceil_div(call.keys, tiles.keys)
-        parts = flash_tiles.key_parts(call, call.batch * heads * query_tiles, steps)
+        splits = flash_tiles.key_splits(call, call.batch * heads * query_tiles, steps)
     rows = call.batch * call.heads * call.queries
     split = {
         "output": output,
@@ -129,16 +129,16 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
         "query_stride": np.int64(output.stride(-3)),
         "partial_outputs": None,
         "partial_log_sum_exps": None,
-        "parts": divisor(parts),
+        "splits": fast_divmod(splits),
         "tile_queries": height,
         "value_size": call.value_size,
     }
-    if parts > 1:
-        split["partial_outputs"] = plan.result((rows, parts, call.value_size), np.float32)
-        split["partial_log_sum_exps"] = plan.result((rows, parts, 2), np.float32)
+    if splits > 1:
+        split["partial_outputs"] = plan.result((rows, splits, call.value_size), np.float32)
+        split["partial_log_sum_exps"] = plan.result((rows, splits, 2), np.float32)
 
     counter = None
-    if call.masked and call.batch * heads * query_tiles * parts > call.device.multiprocessors:
+    if call.masked and call.batch * heads * query_tiles * splits > call.device.multiprocessors:
         counter = plan.result((1,), np.int32)
         plan.zero(counter)
     key_bytes = 2 * call.keys * (call.head_size + call.value_size)
@@ -156,15 +156,15 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
             "output": call.tensor_map(output, 16),
             "bias": call.bias_map(height) if tiles.staged_bias else call.tensor_map(output, 16),
             "problem": call.problem(height, tiles.keys, packed_heads=packed),
-            "schedule": call.schedule(heads, query_tiles * parts, head_bytes, counter),
+            "schedule": call.schedule(heads, query_tiles * splits, head_bytes, counter),
             "log_sum_exps": log_sum_exps,
             "decoding": split,
         },
     )
-    if parts > 1:
-        counts = {"queries": divisor(call.queries), "heads": divisor(call.heads)}
+    if splits > 1:
+        counts = {"queries": fast_divmod(call.queries), "heads": fast_divmod(call.heads)}
         arguments = {"decoding": split, "log_sum_exps": log_sum_exps, **counts}
-        plan.launch(call.kernel("flash", "merge", 128, 0), rows, arguments)
+        plan.launch(call.kernel("flash", "combine", 128, 0), rows, arguments)
     return plan.call("jaxplay_attention_fwd", output, *log_sum_exps.values())
 
 
@@ -186,7 +186,10 @@ class _BackwardCall(_FlashCall):
         self.statistics = self.plan.result((self.query_tiles, statistics), np.float32)
         self.sums = self.plan.result((self.query_tiles, height, self.panels * PANEL), np.float32)
         self.counter = self.plan.result((1,), np.int32)
-        self.tile_order = {"tiles": divisor(self.tiles_per_head), "heads": divisor(self.heads)}
+        self.tile_order = {
+            "tiles": fast_divmod(self.tiles_per_head),
+            "heads": fast_divmod(self.heads),
+        }
 
     def prepare(self) -> None:
         saved = self.saved
@@ -243,8 +246,8 @@ class _BackwardCall(_FlashCall):
                 "query_gradient": self.sums,
                 "progress": {
                     "steps": steps,
-                    "query_tiles": divisor(self.tiles_per_head),
-                    "group": divisor(self.group),
+                    "query_tiles": fast_divmod(self.tiles_per_head),
+                    "group": fast_divmod(self.group),
                     "key_heads": self.key_heads,
                     "key_tiles": key_tiles,
                 },

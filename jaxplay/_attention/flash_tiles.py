@@ -137,12 +137,12 @@ def is_decoding(call: Call) -> bool:
     return call.queries <= 64 or starved
 
 
-def key_parts(call: Call, tiles: int, steps: int) -> int:
-    """Into how many parts decoding splits the keys of each of its `tiles`."""
+def key_splits(call: Call, tiles: int, steps: int) -> int:
+    """Into how many splits decoding splits the keys of each of its `tiles`."""
     blocks = call.device.multiprocessors
 
-    def cost(parts: int) -> float:
-        merging = 2 * (parts > 1) + parts / 32
-        return ceil_div(tiles * parts, blocks) * (ceil_div(steps, parts) + 0.5) + merging
+    def cost(splits: int) -> float:
+        combining = 2 * (splits > 1) + splits / 32
+        return ceil_div(tiles * splits, blocks) * (ceil_div(steps, splits) + 0.5) + combining
 
     return min(range(1, min(steps, blocks) + 1), key=cost)

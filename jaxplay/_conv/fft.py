@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxplay._conv import pieces
 from jaxplay._conv.spec import Axis, Policy, Problem, Role
-from jaxplay._runtime.arguments import Buffer, divisor
+from jaxplay._runtime.arguments import Buffer, fast_divmod
 from jaxplay._runtime.device import Device, why_not_ampere
 from jaxplay._runtime.integers import ceil_div, next_power_of_two, round_up
 from jaxplay._runtime.kernel import Kernel
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 why_not_on = why_not_ampere
 
@@ -83,11 +83,16 @@ def _frame_axes(problem: Problem, role: Role) -> list[dict[str, Any]]:
 
 def _frame_axis(pixels: int, places: int, step: int, period: int, start: int) -> dict[str, Any]:
     counts = {"pixels": pixels, "places": places, "step": step}
-    return {name: divisor(n) for name, n in counts.items()} | {"period": period, "start": start}
+    return {name: fast_divmod(n) for name, n in counts.items()} | {"period": period, "start": start}
 
 
 def _copy(
-    plan: Plan, problem: Problem, role: Role, array: Buffer, frames: Buffer, bias: Buffer | None
+    plan: LaunchPlan,
+    problem: Problem,
+    role: Role,
+    array: Buffer,
+    frames: Buffer,
+    bias: Buffer | None,
 ) -> None:
     """An operand goes into its frames, and the result comes out of them."""
     into_frames = role != problem.role
@@ -111,8 +116,8 @@ def _copy(
         "frames": frames,
         "bias": bias,
         "axes": _frame_axes(problem, role),
-        "channel_tiles": divisor(channel_tiles),
-        "tiles": divisor(tiles),
+        "channel_tiles": fast_divmod(channel_tiles),
+        "tiles": fast_divmod(tiles),
         "channels": channels,
         "pixels": pixels,
         "places": places,
@@ -120,7 +125,7 @@ def _copy(
     plan.launch(kernel, images * tiles * channel_tiles, arguments)
 
 
-def _multiply(plan: Plan, problem: Problem, frames: dict[Role, Buffer]) -> None:
+def _multiply(plan: LaunchPlan, problem: Problem, frames: dict[Role, Buffer]) -> None:
     # Within a group, the arrays are matrices over the batch, its inputs and its outputs.
     sizes = {"n": problem.batch, "i": problem.group_inputs, "o": problem.group_outputs}
     steps = {
@@ -147,9 +152,9 @@ def _multiply(plan: Plan, problem: Problem, frames: dict[Role, Buffer]) -> None:
         "left": matrices(left, (row, summed)),
         "right": matrices(right, (summed, column)),
         "result": matrices(problem.role, (row, column)),
-        "frequencies": divisor(frequencies),
-        "row_tiles": divisor(row_tiles),
-        "column_tiles": divisor(column_tiles),
+        "frequencies": fast_divmod(frequencies),
+        "row_tiles": fast_divmod(row_tiles),
+        "column_tiles": fast_divmod(column_tiles),
         "tiles": tiles,
         "rows": sizes[row],
         "columns": sizes[column],
@@ -171,7 +176,7 @@ def product(problem: Problem, policy: Policy, *operands: jax.Array) -> jax.Array
 
 
 def _whole_product(device: Device, problem: Problem, *operands: jax.Array) -> jax.Array:
-    plan = Plan(device)
+    plan = LaunchPlan(device)
     first, second, *bias = map(plan.operand, operands)
     result = plan.result(problem.shape(problem.role), problem.result_dtype)
     periods, values = [_period(axis) for axis in problem.axes], frame_values(problem)

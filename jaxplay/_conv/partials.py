@@ -7,16 +7,16 @@ import numpy as np
 from jaxplay._runtime.arguments import Buffer
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 _THREADS = 256
 
 
-def scratch(plan: Plan, splits: int, total: Buffer) -> Buffer:
+def scratch(plan: LaunchPlan, splits: int, total: Buffer) -> Buffer:
     return plan.result((splits, round_up(math.prod(total.shape), 4)), np.float32)
 
 
-def add(plan: Plan, partials: Buffer, total: Buffer) -> None:
+def add(plan: LaunchPlan, partials: Buffer, total: Buffer) -> None:
     splits, stride = partials.shape
     ways = 32 if splits >= 128 else 4
     config = (("Element", total.dtype), ("ways", ways))

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxplay._conv import direct, fft, limits, transposed
-from jaxplay._conv.direct import sweeps
+from jaxplay._conv.direct import folding
 from jaxplay._conv.spec import Policy, Problem, Role
 
 _LONG_FILTER_TAPS = 128
@@ -78,10 +78,10 @@ def _multiply_adds_per_microsecond(problem: Problem, policy: Policy) -> float:
     """Of the best back end that computes each window."""
     if limits.needs_true_float32(problem, policy) or not direct.uses_tensor_cores(problem, policy):
         return 12e6
-    read, written = sweeps.group_channels(problem)
+    read, written = folding.group_channels(problem)
     if _fills_gemm_tiles(problem):
         rate = 300e6
-    elif written < 8 and not sweeps.is_banded(problem):
+    elif written < 8 and not folding.is_toeplitz(problem):
         rate = 15e6
     else:
         rate = 60e6 if read < 8 else 150e6

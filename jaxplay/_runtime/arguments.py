@@ -56,8 +56,8 @@ class Aligned16(dict[str, Any]):
     """A struct declared `alignas(16)`."""
 
 
-def divisor(value: int) -> dict[str, Any]:
-    """A `Divisor`: Granlund and Montgomery's division by multiplication, rounding the factor up."""
+def fast_divmod(value: int) -> dict[str, Any]:
+    """A `FastDivmod`: Granlund and Montgomery's division by a multiplication and a shift."""
     shift = (value - 1).bit_length()
     multiplier = (1 << 32) * ((1 << shift) - value) // value + 1
     return {"value": value, "multiplier": np.uint32(multiplier), "shift": np.uint32(shift)}

@@ -36,7 +36,7 @@ class _Transform:
 _Step = Buffer | _Launch | _Transform
 
 
-class Plan:
+class LaunchPlan:
     """Declare buffers, add steps, then `call`."""
 
     def __init__(self, device: Device) -> None:

@@ -26,7 +26,7 @@ from jaxplay._conv.api import (
     can_use_fft_conv,
     can_use_implicit_gemm_conv,
 )
-from jaxplay._conv.plan_cache import cufft_plan_cache, cuFFTPlanCache
+from jaxplay._conv.cufft_plan_cache import cufft_plan_cache, cuFFTPlanCache
 from jaxplay._conv.select import ConvBackend, conv_kernel
 from jaxplay._precision.cublas import cuBLASModule, matmul
 from jaxplay._runtime import device as _device

@@ -57,9 +57,11 @@ IRREGULAR = {
     "depthwise-3d": depthwise((2, 5, 6, 7, 8), (3, 3, 3), padding=[(1, 1)] * 3, stride=(2, 1, 3)),
     "depthwise-only-padding": depthwise((1, 2, 8), (1,), stride=5, padding=[(2, 2)]),
     "depthwise-3-channels": depthwise((2, 19, 21, 3), (5, 5)),
-    "banded": depthwise((2, 12, 27, 16), (11, 13), padding=[(5, 5), (6, 6)]),
-    "banded-strided": depthwise((1, 20, 27, 8), (11, 13), padding=[(5, 2), (-1, 6)], stride=(2, 1)),
-    "banded-3d": depthwise((2, 4, 5, 12, 8), (3, 4, 9), padding=[(1, 1), (2, 2), (4, 4)]),
+    "toeplitz": depthwise((2, 12, 27, 16), (11, 13), padding=[(5, 5), (6, 6)]),
+    "toeplitz-strided": depthwise(
+        (1, 20, 27, 8), (11, 13), padding=[(5, 2), (-1, 6)], stride=(2, 1)
+    ),
+    "toeplitz-3d": depthwise((2, 4, 5, 12, 8), (3, 4, 9), padding=[(1, 1), (2, 2), (4, 4)]),
     "long-causal": depthwise((3, 300, 8), (300,), padding=[(299, 0)]),
     "groups-of-8": ((2, 9, 11, 80), (3, 3, 8, 80), dict(groups=10, padding=HALF)),
     "groups-of-4": ((2, 9, 11, 40), (3, 3, 4, 40), dict(groups=10, padding=HALF, stride=2)),
@@ -82,11 +84,11 @@ EMULATED = {
     ("direct", "bfloat16"): [*IRREGULAR, "stem", "3d-strided", "2d-groups", "one-channel-1d"],
     ("direct", "float16"): ["depthwise-3x3", "one-channel-3d"],
     ("direct", "float32"): ["depthwise-strided", "stem", "groups-of-3-and-5", "1d"],
-    ("fft", "bfloat16"): ["long-causal", "banded-strided", "depthwise-multiplier", "groups-of-4"],
+    ("fft", "bfloat16"): ["long-causal", "toeplitz-strided", "depthwise-multiplier", "groups-of-4"],
     ("fft", "float16"): ["one-channel-1d"],
     ("fft", "float32"): ["depthwise-3d", "2d-only-padding"],
 }
-SANITIZED = {"stem", "banded", "groups-of-4", "2d-groups", "depthwise-strided", "long-causal"}
+SANITIZED = {"stem", "toeplitz", "groups-of-4", "2d-groups", "depthwise-strided", "long-causal"}
 
 
 def case_on(backend, dtype, case):
@@ -119,7 +121,7 @@ def test_cases(backend, dtype, case):
     [
         ("xla", "2d-strided"),
         *(on_kernel("implicit_gemm", case) for case in ("1d", "2d-strided", "2d-groups")),
-        *(on_kernel("direct", case) for case in ("depthwise-3x3", "banded", "groups-of-8")),
+        *(on_kernel("direct", case) for case in ("depthwise-3x3", "toeplitz", "groups-of-8")),
         on_kernel("fft", "long-causal"),
     ],
 )
@@ -135,7 +137,7 @@ def test_float32_results_give_16_bit_gradients(backend, case):
         ("xla", "2d-groups"),
         on_kernel("direct", "depthwise-strided"),
         on_gpu("direct", "depthwise-3-channels"),
-        on_gpu("direct", "banded"),
+        on_gpu("direct", "toeplitz"),
         on_kernel("fft", "depthwise-3d"),
         on_gpu("fft", "2d"),
     ],

@@ -27,7 +27,7 @@ def geometries(draw, family):
     stride = per_axis(st.sampled_from([1, 1, 2, 3, 4]))
     if family == "depthwise":
         groups, inputs, outputs = draw(st.integers(4, 70)), 1, draw(st.sampled_from([1, 1, 2]))
-    elif family == "banded":
+    elif family == "toeplitz":
         groups, inputs, outputs = draw(st.sampled_from([8, 16])), 1, 1
         taps[-1] = max(8, 100 // int(np.prod(taps[:-1]))) + draw(st.integers(1, 9))
         stride[-1] = dilation[-1] = 1
@@ -46,7 +46,7 @@ def geometries(draw, family):
     return shapes, geometry | {"bias": draw(st.booleans())}
 
 
-@pytest.mark.parametrize("family", ["depthwise", "halo", "banded", "fft"])
+@pytest.mark.parametrize("family", ["depthwise", "halo", "toeplitz", "fft"])
 @settings(max_examples=6)
 @given(data=st.data())
 def test_random_geometry(family, data):
@@ -69,7 +69,12 @@ def test_enough_work_for_the_largest_tiles(x, w, geometry):
 
 @pytest.mark.parametrize(
     ("backend", "case"),
-    [("direct", "depthwise-3x3"), ("direct", "stem"), ("direct", "banded"), ("fft", "long-causal")],
+    [
+        ("direct", "depthwise-3x3"),
+        ("direct", "stem"),
+        ("direct", "toeplitz"),
+        ("fft", "long-causal"),
+    ],
 )
 def test_the_filter_gradient_repeats_bit_for_bit(backend, case):
     *shapes, geometry = CASES[case]

@@ -1,9 +1,9 @@
 // A kernel that doubles a 16 x 64 matrix through shared memory, with one fault to choose.
 #pragma once
 
-#include "common/multiply.cuh"
-#include "common/outbox.cuh"
-#include "common/ring.cuh"
+#include "common/gemm.cuh"
+#include "common/pipeline.cuh"
+#include "common/staging.cuh"
 
 enum Fault {
   kNone,
@@ -31,38 +31,39 @@ struct Faulty {
 
   struct Storage {
     Tile<16, 64> tile;
-    Ring<1> ring;
+    Pipeline<1> pipeline;
   };
 
   static void run(const Arguments& arguments) {
     constexpr int kFault = Config::fault;
     Storage& shared = shared_storage<Storage>();
-    auto fill = [&](Slot<1> slot) {
+    auto fill = [&](PipelineState<1> state) {
       if (elect()) {
-        shared.ring.acquire(slot);
+        shared.pipeline.producer_acquire(state);
         const int bytes = shared.tile.kBytes + (kFault == kWrongByteCount);
-        shared.tile.load(arguments.input_tile, shared.ring.expect(slot, bytes), 0, 0, 0, 0);
+        shared.tile.load(arguments.input_tile, shared.pipeline.producer_expect(state, bytes), 0, 0,
+                         0, 0);
       }
       sync_warp();
     };
-    if (elect()) shared.ring.initialise(1, 1);
+    if (elect()) shared.pipeline.initialise(1, 1);
 
     // The first lap only looks at the tile.
-    const Slot<1> first, second = first.next();
+    const PipelineState<1> first, second = first.next();
     fill(first);
-    shared.ring.wait(first);
+    shared.pipeline.consumer_wait(first);
     load_shared<u32>(shared.tile.panel(0));
-    if (kFault == kNoFenceAfterLoads) shared.ring.release(first);
-    if (kFault != kNoFenceAfterLoads) shared.ring.release_after_loads(first);
+    if (kFault == kNoFenceAfterLoads) shared.pipeline.consumer_release(first);
+    if (kFault != kNoFenceAfterLoads) shared.pipeline.consumer_release_after_loads(first);
 
     fill(second);
     Fragment<16> square;
     if (kFault == kProductBeforeWait) {
-      multiply<Float16, 16>(square, shared.tile.rows(), shared.tile.rows(), false);
-      commit_products();
+      gemm<Float16, 16>(square, shared.tile.rows(), shared.tile.rows(), false);
+      wgmma_commit();
     }
-    if (kFault != kNoWaitForLoad) shared.ring.wait(second);
-    finish_products<0>(square);
+    if (kFault != kNoWaitForLoad) shared.pipeline.consumer_wait(second);
+    wgmma_wait<0>(square);
 
     for (int i = lane_index(); i < 16 * 32; i += kWarp) {
       const u32 address = shared.tile.panel(0) + 4 * i;
@@ -80,6 +81,6 @@ struct Faulty {
       commit_stores();
       if (kFault != kNoWaitForStore) wait_stores_read<0>();
     }
-    shared.ring.wait(second);
+    shared.pipeline.consumer_wait(second);
   }
 };

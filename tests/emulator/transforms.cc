@@ -4,8 +4,8 @@
 #include <cstring>
 #include <numbers>
 
+#include "cufft_plan_cache.h"
 #include "machine.h"
-#include "plan_cache.h"
 
 namespace emulator {
 namespace {

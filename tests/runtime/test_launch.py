@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxplay
 from jaxplay._runtime import extension, plan
-from jaxplay._runtime.arguments import divisor
+from jaxplay._runtime.arguments import fast_divmod
 from jaxplay.backends import cuda
 from tests.helpers import normal
 
@@ -60,6 +60,6 @@ def test_python_and_the_extension_agree_on_the_version():
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_divisor(value, number):
-    constants = {name: int(each) for name, each in divisor(value).items()}
+    constants = {name: int(each) for name, each in fast_divmod(value).items()}
     for n in (number, max(number // value * value - 1, 0), 2**31 - 1):
         assert ((n * constants["multiplier"] >> 32) + n) >> constants["shift"] == n // value

@@ -17,7 +17,7 @@ struct alignas(16) Band {
   // The columns that any of `count` rows sees.
   DEVICE Range visible_columns(int row, int count) const {
     if (row >= rows || lowest > highest) return {0, 0};
-    return {larger(row + lowest, 0), smaller(smaller(row + count, rows) + highest, columns)};
+    return {imax(row + lowest, 0), imin(imin(row + count, rows) + highest, columns)};
   }
 
   // Whether a tile hides anything.

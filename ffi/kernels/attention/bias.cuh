@@ -91,7 +91,7 @@ struct alignas(16) BiasBuffer {
         const int row = i + lane_index() / kRowLanes;
         const Row query = TRANSPOSED ? Row{patch.head, patch.column + row} : patch.row(row);
         const Cursor column(bias.array, start + (query.head - patch.head) * bias.head_stride);
-        const int steps = smaller(query.position, bias.rows - 1);
+        const int steps = imin(query.position, bias.rows - 1);
         copy_chunk<16>(address(row, key), column.moved(steps, bias.columns * sizeof(Bias)), true);
       }
     }

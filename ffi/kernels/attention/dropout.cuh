@@ -25,7 +25,7 @@ DEVICE void for_each_draw(const Patch& patch, Visit visit) {
   UNROLL for (int first = 0; first < N; first += kWarp) {
     // Rows of one head share the numbers of the columns, so each lane works out just one.
     const u32 spread = dropout_number(column_seeds[0], patch.column + first + lane_index());
-    UNROLL for (int i = first / 2; i < smaller(first + kWarp, N) / 2; i += 4) {
+    UNROLL for (int i = first / 2; i < imin(first + kWarp, N) / 2; i += 4) {
       UNROLL for (int j = 0; j < 2; ++j) {
         const int column = Scores::first_column() + Scores::column_step(i + j);
         u32 number = shuffle(spread, column - first);

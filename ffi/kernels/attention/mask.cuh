@@ -1,12 +1,12 @@
 // Which scores count. Every kind of mask belongs here, for every kernel.
 #pragma once
 
-#include "attention/walk.cuh"
+#include "attention/tile_iterator.cuh"
 
 // A bit for each of a thread's next 32 values in a row, set from column `offset` on.
 DEVICE u32 own_columns_from(int offset) {
-  const u32 column = larger(smaller(offset, 127), 0);
-  return ~0u << column / 8 * 2 << smaller(column % 8, 2);
+  const u32 column = imax(imin(offset, 127), 0);
+  return ~0u << column / 8 * 2 << imin(column % 8, 2);
 }
 
 // One instruction turns seven bits into predicates, where comparing would take two per score.
@@ -36,7 +36,7 @@ DEVICE void hide_by_mask(Fragment<N>& scores, const Patch& patch) {
     UNROLL for (int word = 0; word < ceil_div(N, 32); ++word) {
       const u32 bits =
           mask.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
-      UNROLL for (int i = 16 * word; i < smaller(16 * word + 16, scores.kSize); ++i) {
+      UNROLL for (int i = 16 * word; i < imin(16 * word + 16, scores.kSize); ++i) {
         if (scores.half(i) == half && !(bits >> scores.column_step(i) % 32 & 1)) {
           scores[i] = -kInfinity;
         }

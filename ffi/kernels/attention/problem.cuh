@@ -33,12 +33,12 @@ struct Matrices {
 
   DEVICE i64 row_start(int batch, int head, int row) const {
     if (batches) batch = batches.load(batch);
-    return batch * batch_stride + head * head_stride + i64(smaller(row, rows - 1)) * columns;
+    return batch * batch_stride + head * head_stride + i64(imin(row, rows - 1)) * columns;
   }
 
   template <class Value = T>
   DEVICE i64 index(i64 row_start, int column) const {
-    return row_start + smaller(column, columns - int(sizeof(Value) / sizeof(T)));
+    return row_start + imin(column, columns - int(sizeof(Value) / sizeof(T)));
   }
 
   template <class Value = T>
@@ -66,7 +66,7 @@ struct Problem {
   float soft_cap, inverse_soft_cap;
   u32 dropout_threshold;
   float dropout_gain;
-  Divisor packed_heads;  // In decoding, consecutive rows are these heads of one query.
+  FastDivmod packed_heads;  // In decoding, consecutive rows are these heads of one query.
   int queries, keys;
   int heads;
   int group;  // Query heads per key head.
@@ -89,7 +89,7 @@ struct Patch {
 
   DEVICE Row row(int index) const {
     int offset = first_row + index, member = 0;
-    if constexpr (Config::decoding) member = problem.packed_heads.take_remainder(offset);
+    if constexpr (Config::decoding) member = problem.packed_heads.divmod(offset);
     return {head + member, tile_row + offset};
   }
 

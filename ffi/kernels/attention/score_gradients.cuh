@@ -26,7 +26,7 @@ template <int QUERIES, class Get>
 DEVICE bool any_shift(Get shifts) {
   u32 bits = 0;
   UNROLL for (int first = 0; first < QUERIES; first += 2 * kWarp) {
-    const Vector<float, 2> pair = shifts(smaller(first + 2 * fresh_lane_index(), QUERIES - 2));
+    const Vector<float, 2> pair = shifts(imin(first + 2 * fresh_lane_index(), QUERIES - 2));
     bits |= bits_of(pair.at[0]) | bits_of(pair.at[1]);
   }
   return ballot(bits != 0);

@@ -30,36 +30,37 @@ struct Softmax {
 
   // A row's reference stays put until a logit exceeds it by 8, in base 2. Weights then stay below
   // 2^8, which float16 holds, and most tiles need not rescale the output.
-  static constexpr float kSlack = 8 * kLn2;
+  static constexpr float kRescaleThreshold = 8 * kLn2;
 
-  float reference[2];
-  float sum[2];     // Over this thread's columns only.
-  float shrink[2];  // What the last `follow` did to earlier weights.
-  float offset[2];  // What the last `follow` left for `weigh` to subtract, in base 2.
+  float row_max[2];
+  float sum[2];      // Over this thread's columns only.
+  float rescale[2];  // What the last `update_max` did to earlier weights.
+  float offset[2];   // What the last `update_max` left for `exponentiate` to subtract, in base 2.
 
   // A sink is the first logit that a row sees.
   template <class Patch>
   DEVICE void start(const Patch& patch, bool with_sinks = true) {
     UNROLL for (int row = 0; row < 2; ++row) {
-      reference[row] = -kLargestFloat;
+      row_max[row] = -kLargestFloat;
       sum[row] = 0;
       if (!Config::has_sinks || !with_sinks) continue;
       const float sink = patch.problem.sinks.at(patch.batch, patch.own_row(row).head);
       if (sink == -kInfinity) continue;
-      reference[row] = sink == kInfinity ? kLargestFloat : sink;
+      row_max[row] = sink == kInfinity ? kLargestFloat : sink;
       sum[row] = 0.25f;
     }
   }
 
   // Moves the references that these scores exceed. Returns whether any row of the warp must shrink.
   template <int N, class Bias>
-  DEVICE bool follow(Fragment<N>& scores, float factor, const Bias& bias) {
+  DEVICE bool update_max(Fragment<N>& scores, float factor, const Bias& bias) {
     Pair largest = own_largest(scores, factor);
     bool unusual = false;
     UNROLL for (int row = 0; row < 2; ++row) {
-      shrink[row] = 1;
-      offset[row] = reference[row] * kLog2e;
-      unusual |= !(largest.at[row] <= reference[row] + kSlack) | is_far<Element>(reference[row]);
+      rescale[row] = 1;
+      offset[row] = row_max[row] * kLog2e;
+      unusual |=
+          !(largest.at[row] <= row_max[row] + kRescaleThreshold) | is_far<Element>(row_max[row]);
     }
     if (!ballot(unusual)) return false;
 
@@ -72,10 +73,10 @@ struct Softmax {
     float far_top[2];
     UNROLL for (int row = 0; row < 2; ++row) {
       const float top = quad_maximum(largest.at[row]);
-      const float next = top > reference[row] + kSlack ? top : reference[row];
-      shrink[row] = fast_exp2((reference[row] - next) * kLog2e);
-      sum[row] *= shrink[row];
-      reference[row] = next;
+      const float next = top > row_max[row] + kRescaleThreshold ? top : row_max[row];
+      rescale[row] = fast_exp2((row_max[row] - next) * kLog2e);
+      sum[row] *= rescale[row];
+      row_max[row] = next;
       offset[row] = is_far<Element>(next) ? 0 : next * kLog2e;
       far_top[row] = is_far<Element>(next) && top != -kInfinity ? next : 0;
     }
@@ -87,9 +88,9 @@ struct Softmax {
     return true;
   }
 
-  // Turns the scores that it has followed into unnormalised weights.
+  // PingPong the scores that it has followed into unnormalised weights.
   template <int N>
-  DEVICE void weigh(Fragment<N>& scores, float factor) {
+  DEVICE void exponentiate(Fragment<N>& scores, float factor) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
       scores[i] = fast_exp2(multiply_add(scores[i], factor * kLog2e, -offset[scores.half(i)]));
     }
@@ -110,7 +111,7 @@ struct Softmax {
     UNROLL for (int row = 0; row < 2; ++row) {
       const float total = quad_sum(sum[row]);
       result.normaliser[row] = total == 0 ? 0 : fast_reciprocal(total) * gain;
-      result.log_sum_exp[row] = LogSumExp::of(reference[row], total);
+      result.log_sum_exp[row] = LogSumExp::of(row_max[row], total);
     }
     return result;
   }

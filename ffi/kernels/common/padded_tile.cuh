@@ -51,7 +51,7 @@ struct alignas(16) PaddedTile {
 // Otherwise float32 tiles must have been rounded. With SWAPPED, the terms are added in the order
 // that makes b a^T equal, bit for bit, to the transpose of a b^T.
 template <class Element, bool EXACT, bool SWAPPED = false>
-struct WarpProducts {
+struct WarpGemm {
   // d += (16 rows of a, from `row` on) (b transposed).
   template <int N, int ROWS, int DEPTH>
   static DEVICE void rows_by_rows(Fragment<N>& d, const PaddedTile<Element, ROWS, DEPTH>& a,

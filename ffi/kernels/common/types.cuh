@@ -56,14 +56,14 @@ constexpr float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
-constexpr int larger(int a, int b) { return a > b ? a : b; }
+constexpr int imin(int a, int b) { return a < b ? a : b; }
+constexpr int imax(int a, int b) { return a > b ? a : b; }
 
 // False for a negative index too.
 constexpr bool is_below(int index, int size) { return u32(index) < u32(size); }
 
 // Divides numbers below 2^31 with a multiplication. The host works out the constants.
-struct Divisor {
+struct FastDivmod {
   int value;
   u32 multiplier;
   u32 shift;
@@ -73,7 +73,7 @@ struct Divisor {
   }
 
   // Leaves the quotient in `number`.
-  constexpr int take_remainder(int& number) const {
+  constexpr int divmod(int& number) const {
     const int whole = number;
     number = quotient(whole);
     return whole - number * value;

@@ -24,10 +24,10 @@ struct GridPosition {
 
 // Divides the thread's number in the whole grid, which need not fit 32 bits itself.
 template <int THREADS>
-DEVICE GridPosition grid_position(const Divisor& inner) {
+DEVICE GridPosition grid_position(const FastDivmod& inner) {
   int laps = block_index();
-  int outer = inner.take_remainder(laps) * THREADS + thread_index();
-  const int remainder = inner.take_remainder(outer);
+  int outer = inner.divmod(laps) * THREADS + thread_index();
+  const int remainder = inner.divmod(outer);
   return {laps * THREADS + outer, remainder};
 }
 

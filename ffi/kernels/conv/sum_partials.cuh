@@ -1,7 +1,7 @@
 // Adds float32 partial sums in a fixed order, so that the result repeats bit for bit.
 #pragma once
 
-#include "common/run.cuh"
+#include "common/packed_vector.cuh"
 
 // `ways` threads share four neighbouring values, and take the splits in turn.
 template <class Config>
@@ -42,11 +42,11 @@ struct SumPartials {
 
     UNROLL for (int i = 1; i < kWays; ++i) add(sum, shared.sums[i][four].load());
     if (first + 4 <= arguments.values) {
-      arguments.total.store(first, Run<Element, 4>::rounding(sum.at));
+      arguments.total.store(first, PackedVector<Element, 4>::rounding(sum.at));
     } else {
       UNROLL for (int i = 0; i < 3; ++i) {
         if (first + i >= arguments.values) break;
-        arguments.total.store(first + i, Run<Element, 1>::rounding(sum.at + i));
+        arguments.total.store(first + i, PackedVector<Element, 1>::rounding(sum.at + i));
       }
     }
   }

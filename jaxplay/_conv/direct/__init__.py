@@ -6,10 +6,10 @@ It has two families of kernels. `depthwise` does plain arithmetic, and `halo` us
 import jax
 
 from jaxplay._conv import limits
-from jaxplay._conv.direct import depthwise, halo, sweeps
+from jaxplay._conv.direct import depthwise, folding, halo
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.device import why_not_ampere
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 why_not_on = why_not_ampere
 
@@ -21,7 +21,7 @@ _TARGETS = {
 
 
 def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
-    if not depthwise.can_run(problem) or sweeps.is_banded(problem):
+    if not depthwise.can_run(problem) or folding.is_toeplitz(problem):
         return True
     if limits.needs_true_float32(problem, policy) or limits.prefers_true_float32(problem, policy):
         return False
@@ -31,12 +31,12 @@ def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
 def why_not(problem: Problem, policy: Policy) -> list[str]:
     if not uses_tensor_cores(problem, policy):
         return []
-    return limits.why_not_tensor_cores(problem, policy) + sweeps.why_not_foldable(problem)
+    return limits.why_not_tensor_cores(problem, policy) + folding.why_not_foldable(problem)
 
 
 def product(problem: Problem, policy: Policy, *operands: jax.Array) -> jax.Array:
     assert policy.device is not None
-    plan, target = Plan(policy.device), _TARGETS[problem.role]
+    plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
     first, second, *bias = map(plan.operand, operands)
     result = plan.result(problem.shape(problem.role), problem.result_dtype)
     family = halo if uses_tensor_cores(problem, policy) else depthwise

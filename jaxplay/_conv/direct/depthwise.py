@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxplay._conv import partials, walks
+from jaxplay._conv import partials, windows
 from jaxplay._conv.spec import Axis, Problem, Role
-from jaxplay._conv.walks import Walk
-from jaxplay._runtime.arguments import Buffer, divisor
+from jaxplay._conv.windows import WindowAxis
+from jaxplay._runtime.arguments import Buffer, fast_divmod
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.integers import ceil_div, even_share
 from jaxplay._runtime.kernel import Kernel, Setting
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 _THREADS = 128
 _MAX_PHASES = 32
@@ -42,19 +42,19 @@ class Tile:
     resident_blocks: int
 
 
-class _LatticeAxis:
+class _TileAxis:
     def __init__(self, axis: Axis, role: Role) -> None:
         self.filter_taps = axis.taps
         self.results = axis.size if role == Role.INPUT else axis.positions
-        self.phases = walks.phases(axis) if role == Role.INPUT else [walks.forward(axis)]
+        self.phases = windows.phases(axis) if role == Role.INPUT else [windows.forward(axis)]
         # Any phase has the steps of all. An axis that no tap reaches has none.
-        self.walk = self.phases[0] if self.phases else Walk(axis.positions, 1, 1, 0, 1, 1)
-        self.taps = max((walk.taps for walk in self.phases), default=1)
-        self.positions = max((walk.positions for walk in self.phases), default=1)
-        self.dilation = self.walk.dilation if self.taps > 1 else self.walk.stride
-        common = math.gcd(self.walk.stride, self.dilation)
+        self.window = self.phases[0] if self.phases else WindowAxis(axis.positions, 1, 1, 0, 1, 1)
+        self.taps = max((window.taps for window in self.phases), default=1)
+        self.positions = max((window.positions for window in self.phases), default=1)
+        self.dilation = self.window.dilation if self.taps > 1 else self.window.stride
+        common = math.gcd(self.window.stride, self.dilation)
         self.spread = min(self.dilation // common, self.positions)
-        self.stride = self.walk.stride // common  # In lattice points.
+        self.stride = self.window.stride // common  # In lattice points.
 
     def length(self, wanted: int, taps: int) -> int:
         """A tile is worth its registers only if its windows overlap or touch."""
@@ -73,20 +73,20 @@ class _LatticeAxis:
         ]
         return {
             "phases": places + places[:1] * (phases - len(places)),
-            "phase_count": divisor(len(places)),
-            "spread": divisor(self.spread),
-            "tiles": divisor(self.tiles(length)),
-            "size": self.walk.size,
+            "phase_count": fast_divmod(len(places)),
+            "spread": fast_divmod(self.spread),
+            "tiles": fast_divmod(self.tiles(length)),
+            "size": self.window.size,
             "filter_taps": self.filter_taps,
             "results": self.results,
-            "stride": self.walk.stride,
+            "stride": self.window.stride,
             "dilation": self.dilation,
-            "tap_step": self.walk.tap_step,
-            "result_step": self.walk.result_step,
+            "tap_step": self.window.tap_step,
+            "result_step": self.window.result_step,
         }
 
 
-def choose_tile(problem: Problem, device: Device, y: _LatticeAxis, x: _LatticeAxis) -> Tile:
+def choose_tile(problem: Problem, device: Device, y: _TileAxis, x: _TileAxis) -> Tile:
     taps_x = even_share(x.taps, _MAX_ROW_TAPS)
     taps_y = y.taps if y.taps * taps_x <= _MAX_SLAB_TAPS else 1
     taps, of_filter = taps_x * taps_y, problem.role == Role.FILTER
@@ -111,17 +111,17 @@ def choose_tile(problem: Problem, device: Device, y: _LatticeAxis, x: _LatticeAx
     return Tile(channels, height, width, taps_y, taps_x, resident)
 
 
-class _Lattice:
+class _Geometry:
     def __init__(self, problem: Problem, device: Device) -> None:
         missing = [Axis(1, 1, 1, (0, 0), 1)] * (3 - len(problem.axes))
-        self.axes = [_LatticeAxis(axis, problem.role) for axis in (*missing, *problem.axes)]
+        self.axes = [_TileAxis(axis, problem.role) for axis in (*missing, *problem.axes)]
         self.z, self.y, self.x = self.axes
         self.problem = problem
         self.tile = choose_tile(problem, device, self.y, self.x)
         self.lengths = (1, self.tile.height, self.tile.width)
         self.slab = (1, self.tile.taps_y, self.tile.taps_x)
         self.slabs = [ceil_div(axis.taps, taps) for axis, taps in zip(self.axes, self.slab)]
-        self.tiles = problem.batch * math.prod(map(_LatticeAxis.count, self.axes, self.lengths))
+        self.tiles = problem.batch * math.prod(map(_TileAxis.count, self.axes, self.lengths))
         self.phases = max(len(axis.phases) for axis in self.axes)
 
     def config(self, **more: Setting) -> tuple[tuple[str, Setting], ...]:
@@ -148,7 +148,7 @@ class _Lattice:
 
 
 def plan_convolution(
-    plan: Plan,
+    plan: LaunchPlan,
     symbol: str,
     problem: Problem,
     data: Buffer,
@@ -156,53 +156,59 @@ def plan_convolution(
     result: Buffer,
     bias: Buffer | None = None,
 ) -> None:
-    lattice = _Lattice(problem, plan.device)
-    if any(sum(walk.positions for walk in axis.phases) < axis.results for axis in lattice.axes):
+    geometry = _Geometry(problem, plan.device)
+    if any(
+        sum(window.positions for window in axis.phases) < axis.results for axis in geometry.axes
+    ):
         plan.zero(result)
-    if not lattice.tiles:
+    if not geometry.tiles:
         return
 
     summed = data.shape[-1] // problem.groups
-    runs = result.shape[-1] // lattice.tile.channels
-    one_slab = summed * math.prod(lattice.slabs) == 1
-    config = lattice.config(Result=result.dtype, one_slab=one_slab)
+    vectors = result.shape[-1] // geometry.tile.channels
+    one_slab = summed * math.prod(geometry.slabs) == 1
+    config = geometry.config(Result=result.dtype, one_slab=one_slab)
     arguments = {
         "input": data,
         "filter": filter,
         "bias": bias,
         "output": result,
-        "lattice": lattice.arguments(data, result),
-        "runs": divisor(runs),
-        "copies": divisor(result.shape[-1] // problem.groups),
+        "geometry": geometry.arguments(data, result),
+        "vectors": fast_divmod(vectors),
+        "copies": fast_divmod(result.shape[-1] // problem.groups),
         "summed": summed,
-        "tiles": lattice.tiles,
+        "tiles": geometry.tiles,
     }
     kernel = Kernel(symbol, "conv/depthwise/forward.cuh", "Depthwise", config, _THREADS, 0)
-    plan.launch(kernel, ceil_div(lattice.tiles * runs, _THREADS), arguments)
+    plan.launch(kernel, ceil_div(geometry.tiles * vectors, _THREADS), arguments)
 
 
-def _block_runs(runs: int, run_bytes: int) -> int:
-    """How many runs of channels a block takes: whole lines of memory, with few idle threads."""
+def _block_vectors(vectors: int, vector_bytes: int) -> int:
+    """How many vectors of channels a block takes: whole lines of memory, with few idle threads."""
 
     def merit(taken: int) -> tuple[float, int]:
-        busy = runs * (_THREADS // taken) / (ceil_div(runs, taken) * _THREADS)
-        return round(busy, 1), -abs(taken * run_bytes - 256)
+        busy = vectors * (_THREADS // taken) / (ceil_div(vectors, taken) * _THREADS)
+        return round(busy, 1), -abs(taken * vector_bytes - 256)
 
-    fitting = [n for n in range(1, min(runs, _THREADS) + 1) if n * run_bytes % 64 == 0 or n == runs]
+    fitting = [
+        n
+        for n in range(1, min(vectors, _THREADS) + 1)
+        if n * vector_bytes % 64 == 0 or n == vectors
+    ]
     return max(fitting, key=merit)
 
 
 def plan_filter_gradient(
-    plan: Plan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
+    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
 ) -> None:
-    lattice = _Lattice(problem, plan.device)
-    tile = lattice.tile
-    runs = problem.outputs // tile.channels
-    block_runs = _block_runs(runs, tile.channels * problem.dtype.itemsize)
-    walkers, channel_blocks = _THREADS // block_runs, ceil_div(runs, block_runs)
-    blocks = math.prod(lattice.slabs) * channel_blocks
+    geometry = _Geometry(problem, plan.device)
+    tile = geometry.tile
+    vectors = problem.outputs // tile.channels
+    block_vectors = _block_vectors(vectors, tile.channels * problem.dtype.itemsize)
+    workers, channel_blocks = _THREADS // block_vectors, ceil_div(vectors, block_vectors)
+    blocks = math.prod(geometry.slabs) * channel_blocks
     resident = plan.device.multiprocessors * tile.resident_blocks
-    splits = max(1, min(resident // blocks, ceil_div(lattice.tiles, walkers)))
+    splits = max(1, min(resident // blocks, ceil_div(geometry.tiles, workers)))
     sums = partials.scratch(plan, splits, result)
 
     arguments = {
@@ -210,20 +216,20 @@ def plan_filter_gradient(
         "output_gradient": gradient,
         "partials": sums,
         "split_stride": np.int64(sums.shape[-1]),
-        "lattice": lattice.arguments(data, gradient),
-        **{f"slabs_{name}": divisor(n) for name, n in zip("xyz", lattice.slabs[::-1])},
-        "channel_blocks": divisor(channel_blocks),
-        "block_runs": divisor(block_runs),
-        "copies": divisor(problem.group_outputs),
-        "walkers": walkers,
+        "geometry": geometry.arguments(data, gradient),
+        **{f"slabs_{name}": fast_divmod(n) for name, n in zip("xyz", geometry.slabs[::-1])},
+        "channel_blocks": fast_divmod(channel_blocks),
+        "block_vectors": fast_divmod(block_vectors),
+        "copies": fast_divmod(problem.group_outputs),
+        "workers": workers,
         "splits": splits,
-        "tiles": lattice.tiles,
+        "tiles": geometry.tiles,
     }
     kernel = Kernel(
         symbol,
         "conv/depthwise/filter_gradient.cuh",
         "DepthwiseFilterGradient",
-        lattice.config(),
+        geometry.config(),
         _THREADS,
         4 * _THREADS * tile.taps_x * tile.channels,
     )

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxplay._conv import partials
-from jaxplay._conv.direct import halo_tiles, sweeps
+from jaxplay._conv.direct import folding, halo_tiles
 from jaxplay._conv.direct.halo_layout import extents
 from jaxplay._conv.direct.halo_tiles import Tiling
 from jaxplay._conv.spec import Problem, Role
-from jaxplay._runtime.arguments import Buffer, divisor
+from jaxplay._runtime.arguments import Buffer, fast_divmod
 from jaxplay._runtime.integers import ceil_div
 from jaxplay._runtime.kernel import Kernel, Setting
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 
 def _config(tiling: Tiling, **more: Setting) -> tuple[tuple[str, Setting], ...]:
@@ -23,7 +23,7 @@ def _config(tiling: Tiling, **more: Setting) -> tuple[tuple[str, Setting], ...]:
         "unit_bytes": matrices.unit_bytes,
         "whole_units": matrices.whole_units,
         "thread_units": tiling.halo.thread_units,
-        "banded": matrices.banded,
+        "toeplitz": matrices.toeplitz,
         "warps": matrices.warps,
         "row_tiles": tiling.row_tiles,
         "column_tiles": matrices.column_tiles,
@@ -33,14 +33,14 @@ def _config(tiling: Tiling, **more: Setting) -> tuple[tuple[str, Setting], ...]:
 
 
 def _launch_on_filter(
-    plan: Plan, template: str, config: dict[str, Setting], arguments: dict[str, Any]
+    plan: LaunchPlan, template: str, config: dict[str, Setting], arguments: dict[str, Any]
 ) -> None:
     symbol = f"jaxplay_direct_conv_{template.removesuffix('Filter').lower()}_filter"
     kernel = Kernel(symbol, "conv/halo/filter.cuh", template, tuple(config.items()), 256, 0)
     plan.launch(kernel, ceil_div(arguments["elements"], 256), arguments)
 
 
-def _pack(plan: Plan, tiling: Tiling, filter: Buffer) -> Buffer:
+def _pack(plan: LaunchPlan, tiling: Tiling, filter: Buffer) -> Buffer:
     matrices, problem = tiling.matrices, tiling.matrices.problem
     width = problem.dtype.itemsize
     group_warps = matrices.column_blocks * matrices.column_warps
@@ -48,13 +48,13 @@ def _pack(plan: Plan, tiling: Tiling, filter: Buffer) -> Buffer:
     packed = plan.result((steps * matrices.column_tiles * 256 // width,), problem.dtype)
     axes = [
         {
-            "dilation": divisor(axis.dilation),
+            "dilation": fast_divmod(axis.dilation),
             "taps": axis.taps,
-            "first": sweep.first,
-            "per_tap": sweep.per_tap,
-            "per_result": sweep.per_result,
+            "first": along.first,
+            "per_tap": along.per_tap,
+            "per_result": along.per_result,
         }
-        for axis, sweep in zip(sweeps.axes_of(problem), matrices.sweeps)
+        for axis, along in zip(folding.axes_of(problem), matrices.folded)
     ]
     backward = problem.role == Role.INPUT
     arguments = {
@@ -64,13 +64,13 @@ def _pack(plan: Plan, tiling: Tiling, filter: Buffer) -> Buffer:
         "taps": extents(tiling.halo.taps),
         "slabs": extents(tiling.slabs),
         "fold": extents(matrices.fold),
-        "column_tiles": divisor(matrices.column_tiles),
-        "steps": divisor(tiling.steps),
-        "passes": divisor(tiling.passes),
-        "group_warps": divisor(group_warps),
-        "unit_elements": divisor(matrices.unit_bytes // width),
-        "group_units": divisor(tiling.halo.group_units),
-        "group_results": divisor(matrices.written),
+        "column_tiles": fast_divmod(matrices.column_tiles),
+        "steps": fast_divmod(tiling.steps),
+        "passes": fast_divmod(tiling.passes),
+        "group_warps": fast_divmod(group_warps),
+        "unit_elements": fast_divmod(matrices.unit_bytes // width),
+        "group_units": fast_divmod(tiling.halo.group_units),
+        "group_results": fast_divmod(matrices.written),
         "groups": problem.groups,
         "group_channels": matrices.read,
         "elements": packed.shape[0],
@@ -79,13 +79,13 @@ def _pack(plan: Plan, tiling: Tiling, filter: Buffer) -> Buffer:
         "group_stride": problem.group_outputs,
         "result_stride": problem.outputs if backward else 1,
     }
-    config: dict[str, Setting] = {"Element": problem.dtype, "banded": matrices.banded}
+    config: dict[str, Setting] = {"Element": problem.dtype, "toeplitz": matrices.toeplitz}
     _launch_on_filter(plan, "PackFilter", config, arguments)
     return packed
 
 
 def plan_convolution(
-    plan: Plan,
+    plan: LaunchPlan,
     symbol: str,
     problem: Problem,
     data: Buffer,
@@ -96,7 +96,7 @@ def plan_convolution(
     tiling = halo_tiles.for_convolution(problem, plan.device)
     matrices, halo, width = tiling.matrices, tiling.halo, result.dtype.itemsize
     staged = matrices.group_warps * matrices.block_columns
-    run = 16 // width if matrices.banded else math.gcd(16 // width, matrices.written)
+    vector = 16 // width if matrices.toeplitz else math.gcd(16 // width, matrices.written)
     staged_bytes = (16 + staged * width) | 16  # An odd count of chunks spreads over the banks.
     table_start = max(halo.bytes, tiling.rows * staged_bytes)
     arguments = {
@@ -108,13 +108,13 @@ def plan_convolution(
         "box": extents(halo.box),
         "slabs": extents(tiling.slabs),
         "fold": extents(matrices.fold),
-        "column_blocks": divisor(matrices.column_blocks),
-        "group_blocks": divisor(matrices.group_blocks),
-        "column_warps": divisor(matrices.column_warps),
-        "group_warps": divisor(matrices.group_warps),
-        "group_results": divisor(matrices.written),
-        "staged_runs": divisor(staged // run),
-        "results": {"at": [sweep.results for sweep in matrices.sweeps][::-1]},
+        "column_blocks": fast_divmod(matrices.column_blocks),
+        "group_blocks": fast_divmod(matrices.group_blocks),
+        "column_warps": fast_divmod(matrices.column_warps),
+        "group_warps": fast_divmod(matrices.group_warps),
+        "group_results": fast_divmod(matrices.written),
+        "staged_vectors": fast_divmod(staged // vector),
+        "results": {"at": [along.results for along in matrices.folded][::-1]},
         "passes": tiling.passes,
         "steps": tiling.steps,
         "table_start": table_start,
@@ -124,7 +124,7 @@ def plan_convolution(
         symbol,
         "conv/halo/forward.cuh",
         "HaloConvolution",
-        _config(tiling, Result=result.dtype, stored_run=run, one_pass=tiling.passes == 1),
+        _config(tiling, Result=result.dtype, stored_vector=vector, one_pass=tiling.passes == 1),
         32 * matrices.warps,
         0,
     )
@@ -134,7 +134,7 @@ def plan_convolution(
 
 
 def plan_filter_gradient(
-    plan: Plan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
+    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
 ) -> None:
     tiling = halo_tiles.for_filter_gradient(problem, plan.device)
     matrices, halo = tiling.matrices, tiling.halo
@@ -150,12 +150,12 @@ def plan_filter_gradient(
         "boxes": extents(tiling.boxes),
         "box": extents(halo.box),
         "slabs": extents(tiling.slabs),
-        "column_blocks": divisor(matrices.column_blocks),
-        "group_blocks": divisor(matrices.group_blocks),
-        "passes": divisor(tiling.passes),
-        "column_warps": divisor(matrices.column_warps),
-        "group_warps": divisor(matrices.group_warps),
-        "row_warps": divisor(tiling.row_warps),
+        "column_blocks": fast_divmod(matrices.column_blocks),
+        "group_blocks": fast_divmod(matrices.group_blocks),
+        "passes": fast_divmod(tiling.passes),
+        "column_warps": fast_divmod(matrices.column_warps),
+        "group_warps": fast_divmod(matrices.group_warps),
+        "row_warps": fast_divmod(tiling.row_warps),
         "position_warps": position_warps,
         "box_count": tiling.box_count,
         "splits": splits,
@@ -176,20 +176,20 @@ def plan_filter_gradient(
     _unpack(plan, tiling, total, result)
 
 
-def _unpack(plan: Plan, tiling: Tiling, total: Buffer, result: Buffer) -> None:
+def _unpack(plan: LaunchPlan, tiling: Tiling, total: Buffer, result: Buffer) -> None:
     matrices, problem = tiling.matrices, tiling.matrices.problem
-    filter_axes = sweeps.axes_of(problem)
+    filter_axes = folding.axes_of(problem)
     axes = [
         {
-            "per_tap": divisor(sweep.per_tap),
+            "per_tap": fast_divmod(along.per_tap),
             "dilation": axis.dilation,
-            "per_result": sweep.per_result,
+            "per_result": along.per_result,
         }
-        for axis, sweep in zip(filter_axes, matrices.sweeps)
+        for axis, along in zip(filter_axes, matrices.folded)
     ]
     *taps, last = tiling.halo.taps
     channels = tiling.halo.group_units * matrices.unit_bytes // problem.dtype.itemsize
-    if matrices.banded:  # A unit's elements are taps.
+    if matrices.toeplitz:  # A unit's elements are taps.
         last, channels = last * channels, 1
     arguments = {
         "sums": total,
@@ -199,10 +199,10 @@ def _unpack(plan: Plan, tiling: Tiling, total: Buffer, result: Buffer) -> None:
         "taps": extents([*taps, last]),
         "slabs": extents(tiling.slabs),
         "fold": extents(matrices.fold),
-        "group_results": divisor(problem.group_outputs),
-        "groups": divisor(problem.groups),
-        "group_channels": divisor(problem.group_inputs),
-        "pass_channels": divisor(channels),
+        "group_results": fast_divmod(problem.group_outputs),
+        "groups": fast_divmod(problem.groups),
+        "group_channels": fast_divmod(problem.group_inputs),
+        "pass_channels": fast_divmod(channels),
         "passes": tiling.passes,
         "rows": tiling.rows,
         "columns": total.shape[-1],

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxplay._conv.direct.sweeps import Sweeps
-from jaxplay._runtime.arguments import Buffer, divisor
+from jaxplay._conv.direct.folding import FoldedAxes
+from jaxplay._runtime.arguments import Buffer, fast_divmod
 from jaxplay._runtime.integers import ceil_div, next_power_of_two, round_up
 
 _BANK_BYTES = 128  # Of all banks together.
@@ -16,7 +16,7 @@ _BANK_BYTES = 128  # Of all banks together.
 
 def extents(values: Iterable[int]) -> dict[str, Any]:
     """The kernels' `Extents`, from values that run from the outermost axis."""
-    return {"of": [divisor(value) for value in values][::-1]}
+    return {"of": [fast_divmod(value) for value in values][::-1]}
 
 
 def _ending_at(size: int, bank_byte: int) -> int:
@@ -45,20 +45,20 @@ def _best_line(
 class Halo:
     """For one box of positions, and one pass's share of the taps and channels."""
 
-    sweeps: Sweeps
+    folded: FoldedAxes
     box: Sequence[int]
     taps: Sequence[int]
     unit_bytes: int
     group_units: int
     groups: int
-    banded: bool
+    toeplitz: bool
     thread_units: int = 1  # That one thread loads, of one group.
 
     @functools.cached_property
     def pixels(self) -> list[int]:
         return [
-            ((length - 1) * sweep.stride + (taps - 1) * sweep.dilation) // sweep.step + 1
-            for sweep, length, taps in zip(self.sweeps, self.box, self.taps)
+            ((length - 1) * along.stride + (taps - 1) * along.dilation) // along.step + 1
+            for along, length, taps in zip(self.folded, self.box, self.taps)
         ]
 
     @property
@@ -71,7 +71,7 @@ class Halo:
 
     @property
     def _strides(self) -> list[int]:
-        return [sweep.stride // sweep.step for sweep in self.sweeps]
+        return [along.stride // along.step for along in self.folded]
 
     @property
     def _phases(self) -> int:
@@ -98,7 +98,7 @@ class Halo:
         """In bytes: to the next unit, pixel and phase. Each spreads a warp over the banks."""
         units = self.groups * self.group_units
         pixels = self.pixels[0] * self.pixels[1] * self._line_pixels
-        if self.unit_bytes == 16 and not self.banded:
+        if self.unit_bytes == 16 and not self.toeplitz:
             # cp.async is fastest into neighbouring addresses.
             pixel = 16 * (units | 1)
             return 16, pixel, _ending_at(pixels * pixel, 16 * units % _BANK_BYTES)
@@ -115,22 +115,22 @@ class Halo:
         unit, pixel, phase = self._steps
         axes = [
             {
-                "size": sweep.size,
-                "corner": sweep.corner,
-                "step": sweep.step,
-                "stride": sweep.stride // sweep.step,
-                "dilation": sweep.dilation // sweep.step,
+                "size": along.size,
+                "corner": along.corner,
+                "step": along.step,
+                "stride": along.stride // along.step,
+                "dilation": along.dilation // along.step,
             }
-            for sweep in self.sweeps
+            for along in self.folded
         ]
         return {
             "array": array,
             "axes": axes[::-1],
             "pixels": extents(self.pixels),
             "taps": extents(self.taps),
-            "column_stride": divisor(self._strides[2]),
-            "group_units": divisor(self.group_units),
-            "pixel_threads": divisor(self.groups * self.group_units // self.thread_units),
+            "column_stride": fast_divmod(self._strides[2]),
+            "group_units": fast_divmod(self.group_units),
+            "pixel_threads": fast_divmod(self.groups * self.group_units // self.thread_units),
             "groups": groups,
             "group_channels": array.shape[-1] // groups,
             "unit_step": unit,

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxplay._conv.direct import sweeps as sweeping
+from jaxplay._conv.direct import folding
 from jaxplay._conv.direct.halo_layout import Halo
 from jaxplay._conv.spec import Problem, Role
 from jaxplay._runtime.device import Device
@@ -29,12 +29,12 @@ class Matrices:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.sweeps, self.banded = sweeping.sweeps_of(problem), sweeping.is_banded(problem)
-        self.read, self.written = sweeping.group_channels(problem)
-        self.fold = [sweep.fold for sweep in self.sweeps]
+        self.folded, self.toeplitz = folding.folded_axes(problem), folding.is_toeplitz(problem)
+        self.read, self.written = folding.group_channels(problem)
+        self.fold = [along.fold for along in self.folded]
 
         width = problem.dtype.itemsize
-        self.unit_bytes = 16 if self.banded or self.read * width > 12 else 4
+        self.unit_bytes = 16 if self.toeplitz or self.read * width > 12 else 4
         self.units = ceil_div(self.read * width, self.unit_bytes)
         self.whole_units = self.read * width % self.unit_bytes == 0
 
@@ -46,7 +46,9 @@ class Matrices:
         self.column_tiles = ceil_div(tiles, warps)
         # A block takes enough groups to move whole lines of memory.
         line_groups = min(problem.groups, ceil_div(128, min(self.read, self.written) * width))
-        self.group_warps = min(_MAX_WARPS, next_power_of_two(line_groups))  # A band needs eight.
+        self.group_warps = min(
+            _MAX_WARPS, next_power_of_two(line_groups)
+        )  # A Toeplitz filter needs eight.
         self.column_warps = min(next_power_of_two(warps), _MAX_WARPS // self.group_warps, 4)
         self.column_blocks = ceil_div(warps, self.column_warps)
         self.group_blocks = ceil_div(problem.groups, self.group_warps)
@@ -60,17 +62,17 @@ class Matrices:
 
     def halos(self, box: Sequence[int]) -> Iterator[Halo]:
         """With ever smaller shares of the window."""
-        taps, units = [sweep.taps for sweep in self.sweeps], self.units
+        taps, units = [along.taps for along in self.folded], self.units
         while True:
             if units * self.group_warps <= 32 * self.warps:
                 yield Halo(
-                    self.sweeps,
+                    self.folded,
                     box,
                     tuple(taps),
                     self.unit_bytes,
                     units,
                     self.group_warps,
-                    self.banded,
+                    self.toeplitz,
                     # Gathering narrow units is mostly finding their addresses.
                     thread_units=units if self.unit_bytes == 4 and not self.whole_units else 1,
                 )
@@ -84,7 +86,7 @@ class Matrices:
 
     def boxes(self, volumes: Iterable[int], multiple: int = 1) -> set[tuple[int, int, int]]:
         """Candidates that come close to one of `volumes`, and whose own is such a multiple."""
-        depth, height, width = (sweep.positions for sweep in self.sweeps)
+        depth, height, width = (along.positions for along in self.folded)
         found = set()
         for volume in volumes:
             for x in _lengths(width, volume):
@@ -113,15 +115,15 @@ class Tiling:
 
     @property
     def boxes(self) -> list[int]:
-        return [ceil_div(s.positions, n) for s, n in zip(self.halo.sweeps, self.halo.box)]
+        return [ceil_div(s.positions, n) for s, n in zip(self.halo.folded, self.halo.box)]
 
     @property
     def box_count(self) -> int:
-        return math.prod(self.boxes) * sweeping.images(self.matrices.problem)
+        return math.prod(self.boxes) * folding.images(self.matrices.problem)
 
     @property
     def slabs(self) -> list[int]:
-        return [ceil_div(s.taps, n) for s, n in zip(self.halo.sweeps, self.halo.taps)]
+        return [ceil_div(s.taps, n) for s, n in zip(self.halo.folded, self.halo.taps)]
 
     @property
     def passes(self) -> int:
@@ -143,10 +145,10 @@ class Tiling:
     @functools.cached_property
     def gradient_halo(self) -> Halo:
         matrices, width = self.matrices, self.matrices.problem.dtype.itemsize
-        sweeps = sweeping.over_results(matrices.sweeps, matrices.banded)
-        units = 1 if matrices.banded else matrices.block_columns * width // 16
-        taps = [sweep.taps for sweep in sweeps]
-        return Halo(sweeps, self.halo.box, taps, 16, units, matrices.group_warps, matrices.banded)
+        folded = folding.over_results(matrices.folded, matrices.toeplitz)
+        units = 1 if matrices.toeplitz else matrices.block_columns * width // 16
+        taps = [along.taps for along in folded]
+        return Halo(folded, self.halo.box, taps, 16, units, matrices.group_warps, matrices.toeplitz)
 
     @property
     def filter_gradient_bytes(self) -> int:

@@ -13,12 +13,12 @@ from jaxplay._conv.implicit_gemm import tiles as tiling
 from jaxplay._conv.implicit_gemm.tiles import PANEL
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._conv.transposed import swap_channels
-from jaxplay._conv.walks import walks_of
-from jaxplay._runtime.arguments import Buffer, TensorMap, divisor
+from jaxplay._conv.windows import windows_of
+from jaxplay._runtime.arguments import Buffer, TensorMap, fast_divmod
 from jaxplay._runtime.device import why_not_hopper
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel
-from jaxplay._runtime.plan import Plan
+from jaxplay._runtime.plan import LaunchPlan
 
 why_not_on = why_not_hopper
 
@@ -36,7 +36,7 @@ def why_not(problem: Problem, policy: Policy) -> list[str]:
             f"a group has {problem.group_inputs} inputs and {problem.group_outputs} outputs; "
             "it needs at least 16 of each. Use direct."
         )
-    return reasons + im2col.why_not_walkable(problem)
+    return reasons + im2col.why_not_im2col(problem)
 
 
 def product(
@@ -44,7 +44,7 @@ def product(
 ) -> jax.Array:
     assert policy.device is not None
     padded = _with_whole_rows(problem)
-    plan = Plan(policy.device)
+    plan = LaunchPlan(policy.device)
     a, b = (_resize_channels(x, r, problem, padded) for x, r in zip((a, b), problem.role.others()))
     if problem.role == Role.OUTPUT and problem.dtype == np.float32:
         b = swap_channels(b, problem.groups)  # TF32 wgmma sums along rows only.
@@ -107,11 +107,16 @@ def _pixel_rows(buffer: Buffer, rows: int) -> TensorMap:
 
 
 def _plan_gemm(
-    plan: Plan, problem: Problem, data: Buffer, filter: Buffer, result: Buffer, bias: Buffer | None
+    plan: LaunchPlan,
+    problem: Problem,
+    data: Buffer,
+    filter: Buffer,
+    result: Buffer,
+    bias: Buffer | None,
 ) -> None:
-    launches = walks_of(problem)
+    launches = windows_of(problem)
     filter_sizes, result_sizes = filter.shape[:-2], result.shape[1:-1]
-    written = [im2col.pixels(problem.batch, walks) for walks in launches]
+    written = [im2col.pixels(problem.batch, windows) for windows in launches]
     if sum(written) < math.prod(result.shape[:-1]):
         plan.zero(result)
     if not launches:
@@ -139,26 +144,26 @@ def _plan_gemm(
         plan.device.shared_bytes,
     )
 
-    for walks, pixels in zip(launches, written):
+    for windows, pixels in zip(launches, written):
         count = ceil_div(pixels, tiles.pixels) * group_tiles * problem.groups
-        taps = [(walk.first_tap, walk.tap_step) for walk in walks]
-        places = [(walk.first_result, walk.result_step) for walk in walks]
+        taps = [(window.first_tap, window.tap_step) for window in windows]
+        places = [(window.first_result, window.result_step) for window in windows]
         arguments = {
-            "input": im2col.im2col_map(data, walks, (_panel_channels(data), tiles.pixels)),
+            "input": im2col.im2col_map(data, windows, (_panel_channels(data), tiles.pixels)),
             "filter": _matrix_map(
                 filter, (filter.shape[-1], filter.shape[-2], math.prod(filter_sizes)), PANEL
             ),
             "output_tiles": _pixel_rows(result if result.dtype == data.dtype else data, 16),
             "output": result,
             "bias": bias,
-            "windows": im2col.windows(walks),
+            "windows": im2col.windows_struct(windows),
             "filter_taps": im2col.placement(filter_sizes, taps),
             "output_pixels": im2col.placement(result_sizes, places),
-            "channel_tiles": divisor(group_tiles * problem.groups),
-            "group_tiles": divisor(group_tiles),
+            "channel_tiles": fast_divmod(group_tiles * problem.groups),
+            "group_tiles": fast_divmod(group_tiles),
             "tiles": count,
             "pixels": pixels,
-            "taps": im2col.taps(walks),
+            "taps": im2col.taps(windows),
             "group_inputs": inputs,
             "outputs": result.shape[-1],
         }
@@ -167,10 +172,10 @@ def _plan_gemm(
 
 
 def _plan_filter_gradient(
-    plan: Plan, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
+    plan: LaunchPlan, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
 ) -> None:
-    (walks,) = walks_of(problem)
-    pixels, taps = im2col.pixels(problem.batch, walks), im2col.taps(walks)
+    (windows,) = windows_of(problem)
+    pixels, taps = im2col.pixels(problem.batch, windows), im2col.taps(windows)
     tap_blocks = ceil_div(problem.group_inputs, _panel_channels(data))
     tiles, splits = tiling.filter_tiles(plan.device, problem, pixels, taps * tap_blocks)
     steps = ceil_div(pixels, tiles.pixels)
@@ -181,7 +186,7 @@ def _plan_filter_gradient(
     count = row_tiles * group_tiles * problem.groups * splits
     sums = partials.scratch(plan, splits, result)
 
-    config = {"Element": problem.dtype, "rank": len(walks), **dataclasses.asdict(tiles)}
+    config = {"Element": problem.dtype, "rank": len(windows), **dataclasses.asdict(tiles)}
     kernel = Kernel(
         _TARGETS[Role.FILTER],
         "conv/implicit_gemm/filter_gradient.cuh",
@@ -191,14 +196,14 @@ def _plan_filter_gradient(
         plan.device.shared_bytes,
     )
     arguments = {
-        "input": im2col.im2col_map(data, walks, (_panel_channels(data), tiles.pixels)),
+        "input": im2col.im2col_map(data, windows, (_panel_channels(data), tiles.pixels)),
         "output_gradient": _pixel_rows(gradient, tiles.pixels),
         "partials": sums,
-        "windows": im2col.windows(walks),
-        "row_tiles": divisor(row_tiles),
-        "channel_tiles": divisor(group_tiles * problem.groups),
-        "group_tiles": divisor(group_tiles),
-        "tap_blocks": divisor(tap_blocks),
+        "windows": im2col.windows_struct(windows),
+        "row_tiles": fast_divmod(row_tiles),
+        "channel_tiles": fast_divmod(group_tiles * problem.groups),
+        "group_tiles": fast_divmod(group_tiles),
+        "tap_blocks": fast_divmod(tap_blocks),
         "tiles": count,
         "taps": taps,
         "steps": steps,

@@ -1,19 +1,19 @@
-"""Describes walks to TMA's im2col mode, and to the kernels that use it."""
+"""Describes windows to TMA's im2col mode, and to the kernels that use it."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from jaxplay._conv.spec import Problem
-from jaxplay._conv.walks import Walks, forward, phases
-from jaxplay._runtime.arguments import Buffer, TensorMap, divisor
+from jaxplay._conv.windows import Windows, forward, phases
+from jaxplay._runtime.arguments import Buffer, TensorMap, fast_divmod
 
 # The width of a corner or a tap offset in a tensor map, by the number of spatial axes.
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
 _MAX_STRIDE = 8
 
 
-def why_not_walkable(problem: Problem) -> list[str]:
+def why_not_im2col(problem: Problem) -> list[str]:
     """The limits of im2col that the forward or a gradient exceeds."""
     rank = len(problem.axes)
     limit = 2 ** (_COORDINATE_BITS[rank] - 1)
@@ -22,10 +22,10 @@ def why_not_walkable(problem: Problem) -> list[str]:
         if forward(axis).stride > _MAX_STRIDE:
             reasons.append(f"axis {index} has stride {axis.stride}; TMA takes up to {_MAX_STRIDE}.")
         if not all(
-            -limit <= walk.corner < limit
-            and -limit <= walk.upper_corner < limit
-            and (walk.taps - 1) * walk.dilation < 2 * limit
-            for walk in (forward(axis), *phases(axis))
+            -limit <= window.corner < limit
+            and -limit <= window.upper_corner < limit
+            and (window.taps - 1) * window.dilation < 2 * limit
+            for window in (forward(axis), *phases(axis))
         ):
             reasons.append(
                 f"axis {index} has a filter that spans {axis.reach} and padding {axis.padding}; "
@@ -34,39 +34,39 @@ def why_not_walkable(problem: Problem) -> list[str]:
     return reasons
 
 
-def pixels(batch: int, walks: Walks) -> int:
-    return batch * math.prod(walk.positions for walk in walks)
+def pixels(batch: int, windows: Windows) -> int:
+    return batch * math.prod(window.positions for window in windows)
 
 
-def taps(walks: Walks) -> int:
-    return math.prod(walk.taps for walk in walks)
+def taps(windows: Windows) -> int:
+    return math.prod(window.taps for window in windows)
 
 
-def im2col_map(buffer: Buffer, walks: Walks, box: tuple[int, int]) -> TensorMap:
-    inner_first = walks[::-1]
+def im2col_map(buffer: Buffer, windows: Windows, box: tuple[int, int]) -> TensorMap:
+    inner_first = windows[::-1]
     return TensorMap(
         buffer,
         sizes=buffer.shape[::-1],
-        strides=[buffer.stride(axis) for axis in range(len(walks), -1, -1)],
+        strides=[buffer.stride(axis) for axis in range(len(windows), -1, -1)],
         box=box,
-        steps=[1, *(walk.stride for walk in inner_first), 1],
-        lower_corner=[walk.corner for walk in inner_first],
-        upper_corner=[walk.upper_corner for walk in inner_first],
+        steps=[1, *(window.stride for window in inner_first), 1],
+        lower_corner=[window.corner for window in inner_first],
+        upper_corner=[window.upper_corner for window in inner_first],
         tf32=buffer.dtype.itemsize == 4,
     )
 
 
-def windows(walks: Walks) -> dict[str, Any]:
+def windows_struct(windows: Windows) -> dict[str, Any]:
     """The kernels' `Windows`."""
     axes = [
         {
-            "positions": divisor(walk.positions),
-            "taps": divisor(walk.taps),
-            "corner": walk.corner,
-            "stride": walk.stride,
-            "dilation": walk.dilation,
+            "positions": fast_divmod(window.positions),
+            "taps": fast_divmod(window.taps),
+            "corner": window.corner,
+            "stride": window.stride,
+            "dilation": window.dilation,
         }
-        for walk in reversed(walks)
+        for window in reversed(windows)
     ]
     return {"axes": axes}
 

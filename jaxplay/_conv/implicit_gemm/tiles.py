@@ -9,7 +9,7 @@ from jaxplay._runtime.integers import ceil_div
 
 PANEL = 64
 _PANEL_ROW_BYTES = 128
-_OUTBOX_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES  # One panel for each of eight warps.
+_STAGING_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES  # One panel for each of eight warps.
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 8
 
@@ -38,7 +38,7 @@ class GemmTiles:
     blocks: int
     channels: int
     stages: int
-    outbox_panels: int
+    staging_panels: int
     held_steps: int = 0  # If not zero, all steps of the filter stay in shared memory.
 
     @property
@@ -64,12 +64,12 @@ def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
 def gemm_layout(
     device: Device, blocks: int, channels: int, stages: int, held_steps: int = 0
 ) -> GemmTiles:
-    """Gives the outboxes what `stages` leave of shared memory, and more stages what they leave."""
+    """After `stages`, shared memory goes to the epilogue's staging, and the rest to more stages."""
     room = device.shared_bytes - _BARRIER_BYTES - held_steps * channels * _PANEL_ROW_BYTES
     stage_bytes = (2 * blocks * 64 + (0 if held_steps else channels)) * _PANEL_ROW_BYTES
-    stages = min(stages, (room - _OUTBOX_PANEL_BYTES) // stage_bytes)
-    panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _OUTBOX_PANEL_BYTES)
-    stages = min(_MAX_STAGES, (room - panels * _OUTBOX_PANEL_BYTES) // stage_bytes)
+    stages = min(stages, (room - _STAGING_PANEL_BYTES) // stage_bytes)
+    panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
+    stages = min(_MAX_STAGES, (room - panels * _STAGING_PANEL_BYTES) // stage_bytes)
     return GemmTiles(blocks, channels, stages, panels, held_steps)
 
 
@@ -95,7 +95,7 @@ def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: in
         return rounds(tiles) * (steps * step + tiles.pixels * tiles.channels / _STORED_BYTES)
 
     fitting = [shape for shape in GEMM_SHAPES if groups == 1 or outputs % shape[1] == 0]
-    # A short sum spends more of its time storing, and gains more from outboxes than from stages.
+    # A short sum spends more of its time storing, and gains more from staging than from stages.
     streamed = [gemm_layout(device, *shape, stages=3 if steps <= 8 else 4) for shape in fitting]
     held = [gemm_layout(device, *shape, stages=4, held_steps=steps) for shape in fitting]
     worthwhile = [tiles for tiles in held if tiles.stages >= 4 and rounds(tiles) >= _HELD_ROUNDS]

@@ -30,7 +30,7 @@ struct EfficientBackward {
     head_gradient.clear();
     value_gradient.clear();
 
-    block.walk([&] {
+    block.mainloop([&] {
       const auto patch = block.patch();
       const i64 first = (i64(patch.batch) * problem.heads + patch.head) * arguments.padded_queries;
       auto statistics = [&](int i, int field) {

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "attention/bias.cuh"
-#include "attention/walk.cuh"
+#include "attention/tile_iterator.cuh"
 #include "common/padded_tile.cuh"
 
 // Queries, keys, values, or the like: (batch, head, position, feature).
@@ -32,7 +32,7 @@ template <class Config>
 struct BlockArguments {
   PairArguments<typename Config::Element> head_pair, value_pair;
   Problem<Config> problem;
-  Divisor slices, tiles, heads;
+  FastDivmod slices, tiles, heads;
 };
 
 template <class Config, int WIDTH, bool HAS_ROWS = true>
@@ -47,7 +47,7 @@ struct PairStorage {
 template <class Config, bool TRANSPOSED, bool BACKWARD>
 struct EfficientBlock {
   using Element = typename Config::Element;
-  using Products = WarpProducts<Element, Config::exact, TRANSPOSED>;
+  using Products = WarpGemm<Element, Config::exact, TRANSPOSED>;
   using Scores = Fragment<Config::columns>;
   static constexpr int kThreads = kWarp * Config::warps, kRows = 16 * Config::warps;
   static constexpr bool kStreamed = Config::streamed;
@@ -69,9 +69,9 @@ struct EfficientBlock {
 
   DEVICE explicit EfficientBlock(const BlockArguments<Config>& arguments) : arguments(arguments) {
     batch = block_index();
-    slice = arguments.slices.take_remainder(batch);
-    const int rank = arguments.tiles.take_remainder(batch);
-    head = arguments.heads.take_remainder(batch);
+    slice = arguments.slices.divmod(batch);
+    const int rank = arguments.tiles.divmod(batch);
+    head = arguments.heads.divmod(batch);
     row = (TRANSPOSED ? rank : arguments.tiles.value - 1 - rank) * kRows;  // Longest first.
     band = problem.band.at(batch, 0);
     if (TRANSPOSED) band = band.transposed();
@@ -84,9 +84,9 @@ struct EfficientBlock {
 
   // Calls `body` for each step. One group of copies is started after the bias's.
   template <class Body>
-  DEVICE void walk(Body body) {
-    Walk<Config, Config::columns> steps(problem, band, batch, head, row, kRows,
-                                        TRANSPOSED ? problem.group : 1);
+  DEVICE void mainloop(Body body) {
+    TileIterator<Config, Config::columns> steps(problem, band, batch, head, row, kRows,
+                                                TRANSPOSED ? problem.group : 1);
     band = steps.band;
     const int first_head = TRANSPOSED ? head * problem.group : head / problem.group;
     auto load_next_columns = [&](int into) {

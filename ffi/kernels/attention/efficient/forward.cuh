@@ -27,14 +27,14 @@ struct EfficientForward {
     Fragment<Config::value_size> output;
     output.clear();
 
-    block.walk([&] {
+    block.mainloop([&] {
       typename Block::Scores scores;
       block.multiply(scores, shared.head_pair, arguments.block.head_pair);
       const auto bias = shared.bias[block.warp].template arrived<1>();
       const float factor = to_logits(scores, problem, block.scale, bias);
       apply_masks(scores, block.patch(), block.flags, [&] { return block.band; });
-      if (softmax.follow(scores, factor, bias)) output.scale_rows(softmax.shrink);
-      softmax.weigh(scores, factor);
+      if (softmax.update_max(scores, factor, bias)) output.scale_rows(softmax.rescale);
+      softmax.exponentiate(scores, factor);
       drop_weights(scores, block.patch());
       block.accumulate(output, scores, shared.value_pair, arguments.block.value_pair);
     });

@@ -6,7 +6,7 @@
 
 struct AddProgress {
   Global<int> steps;  // (batch, key head, key tile, warp), zeros at first.
-  Divisor query_tiles, group;
+  FastDivmod query_tiles, group;
   int key_heads, key_tiles;
 };
 
@@ -24,8 +24,8 @@ struct AddOrder {
   }
 
   DEVICE void before_adding(const AddProgress& progress, int warp, int scratch_tile) const {
-    const int query_tile = progress.query_tiles.take_remainder(scratch_tile);
-    const int member = progress.group.take_remainder(scratch_tile);
+    const int query_tile = progress.query_tiles.divmod(scratch_tile);
+    const int member = progress.group.divmod(scratch_tile);
     const int step = (progress.query_tiles.value - query_tile) * progress.group.value - member;
     pass(progress, warp, step, step - 1);
   }
@@ -36,7 +36,7 @@ struct AddOrder {
 
  private:
   DEVICE void pass(const AddProgress& progress, int warp, int awaited, int announced) const {
-    const i64 own = i64(larger(tile, ~tile)) * kWarps + warp;
+    const i64 own = i64(imax(tile, ~tile)) * kWarps + warp;
     sync_warp();
     if (elect()) {
       wait_stores_written();

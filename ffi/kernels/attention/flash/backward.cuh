@@ -6,9 +6,9 @@
 // keys, so dS also goes through shared memory, and the result is added to a float32 buffer.
 #pragma once
 
-#include "attention/flash/backward_loader.cuh"
-#include "common/multiply.cuh"
-#include "common/roles.cuh"
+#include "attention/flash/backward_producer.cuh"
+#include "common/gemm.cuh"
+#include "common/warp_specialisation.cuh"
 
 template <class Config>
 struct FlashBackward {
@@ -16,7 +16,7 @@ struct FlashBackward {
   using Arguments = BackwardArguments<Config>;
   using Storage = BackwardStorage<Config>;
   using Layout = typename Storage::Layout;
-  using Block = Roles<2, 24>;
+  using Block = WarpSpecialisation<2, 24>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
   static constexpr bool kWide = Storage::kWide, kThreePieces = Layout::kPieces == 3;
@@ -26,7 +26,7 @@ struct FlashBackward {
   static constexpr int kOwnHead = kWide ? Storage::kHeadTile / 2 : Config::head_size;
   static constexpr int kOwnValue = kWide ? Storage::kValueTile / 2 : Config::value_size;
 
-  struct Computer {
+  struct Consumer {
     const Arguments& arguments;
     Storage& shared;
     const int warp;
@@ -34,9 +34,9 @@ struct FlashBackward {
     const int first_key = kWide ? 0 : 64 * warpgroup;
     const int warp_key = first_key + 16 * (warp % 4);
     const int first_query = kWide ? kOwnQueries * warpgroup : 0;
-    Slot<1> key_slot;
-    Slot<Config::stages> query_slot;
-    Slot<Storage::kScoreStages> score_slot;
+    PipelineState<1> key_state;
+    PipelineState<Config::stages> query_state;
+    PipelineState<Storage::kScoreStages> score_state;
     AddOrder order;
     int scratch_tile;  // Of the newest step.
     PackedFragment<kOwnQueries> weights, score_gradients;
@@ -46,7 +46,7 @@ struct FlashBackward {
 
     DEVICE void run() {
       while (true) {
-        shared.key_ring.wait(key_slot);
+        shared.key_pipeline.consumer_wait(key_state);
         const Work work = shared.work.load();
         if (uniform(work.row) == Work::kNone) break;
         if constexpr (Config::ordered) order.start(arguments.progress, work, kKeys);
@@ -58,9 +58,9 @@ struct FlashBackward {
           bool last = narrow_step<false>();
           while (!last) last = narrow_step<true>();
           add_third_piece(scratch_tile);
-          multiply_query_gradient(score_slot.previous(), warpgroup);
-          finish_products<0>(query_gradient);
-          shared.score_ring.release(score_slot.previous());
+          multiply_query_gradient(score_state.previous(), warpgroup);
+          wgmma_wait<0>(query_gradient);
+          shared.score_pipeline.consumer_release(score_state.previous());
         }
         store_tile();
       }
@@ -72,23 +72,23 @@ struct FlashBackward {
     // dQ needs both warpgroups' dS. It lags by a step, so that they need not wait for each other.
     template <bool HAS_PREVIOUS>
     DEVICE bool narrow_step() {
-      const int stage = query_slot.stage(), previous_tile = scratch_tile;
+      const int stage = query_state.stage(), previous_tile = scratch_tile;
       const bool last = differentiate_scores();
-      shared.score_ring.acquire(score_slot);
-      shared.scores[score_slot.stage()].write_transposed(score_gradients, 0, warp_key);
-      shared.score_ring.publish(score_slot);
+      shared.score_pipeline.producer_acquire(score_state);
+      shared.scores[score_state.stage()].write_transposed(score_gradients, 0, warp_key);
+      shared.score_pipeline.producer_commit(score_state);
 
-      if constexpr (HAS_PREVIOUS) multiply_query_gradient(score_slot.previous(), warpgroup);
-      begin_products(weights, score_gradients, key_gradient, value_gradient);
-      multiply<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
-      multiply<Element>(key_gradient, score_gradients, shared.queries[stage].columns(), true);
-      commit_products();
+      if constexpr (HAS_PREVIOUS) multiply_query_gradient(score_state.previous(), warpgroup);
+      wgmma_fence(weights, score_gradients, key_gradient, value_gradient);
+      gemm<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
+      gemm<Element>(key_gradient, score_gradients, shared.queries[stage].columns(), true);
+      wgmma_commit();
       if constexpr (HAS_PREVIOUS) {
-        finish_products<1>(query_gradient);
-        if constexpr (!kThreePieces) shared.score_ring.release(score_slot.previous());
+        wgmma_wait<1>(query_gradient);
+        if constexpr (!kThreePieces) shared.score_pipeline.consumer_release(score_state.previous());
         add_query_gradient(previous_tile, warpgroup);
         add_third_piece(previous_tile);
-        if constexpr (kThreePieces) shared.score_ring.release(score_slot.previous());
+        if constexpr (kThreePieces) shared.score_pipeline.consumer_release(score_state.previous());
       }
       end_step();
       return last;
@@ -97,60 +97,59 @@ struct FlashBackward {
     // The warpgroups take it in turns.
     DEVICE void add_third_piece(int tile) {
       if (!kThreePieces || uniform(tile) % 2 != warpgroup) return;
-      multiply_query_gradient(score_slot.previous(), 2);
-      finish_products<0>(query_gradient);
+      multiply_query_gradient(score_state.previous(), 2);
+      wgmma_wait<0>(query_gradient);
       add_query_gradient(tile, 2);
     }
 
     DEVICE bool wide_step() {
-      const int stage = query_slot.stage();
+      const int stage = query_state.stage();
       const bool last = differentiate_scores();
       auto &all_score_gradients = shared.scores[0], &all_weights = shared.scores[1];
-      shared.score_ring.acquire(score_slot);
+      shared.score_pipeline.producer_acquire(score_state);
       all_score_gradients.write_transposed(score_gradients, first_query, warp_key);
       all_weights.write_transposed(weights, first_query, warp_key);
-      shared.score_ring.publish(score_slot);
+      shared.score_pipeline.producer_commit(score_state);
 
       // With three pieces, the second warpgroup's last one is padding and is thrown away.
       constexpr int kOwnPieces = ceil_div(Layout::kPieces, 2);
       UNROLL for (int i = 0; i < kOwnPieces; ++i) {
         const int piece = warpgroup + 2 * i;
-        multiply_query_gradient(score_slot, piece);
-        begin_products(key_gradient, value_gradient);
+        multiply_query_gradient(score_state, piece);
+        wgmma_fence(key_gradient, value_gradient);
         if (i == 0) {
-          multiply<Element, kQueries>(
+          gemm<Element, kQueries>(
               value_gradient, all_weights.columns(),
               shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
         }
         if (i == kOwnPieces - 1) {
-          multiply<Element, kQueries>(key_gradient, all_score_gradients.columns(),
-                                      shared.queries[stage].columns(warpgroup * kOwnHead / kPanel),
-                                      true);
+          gemm<Element, kQueries>(key_gradient, all_score_gradients.columns(),
+                                  shared.queries[stage].columns(warpgroup * kOwnHead / kPanel),
+                                  true);
         }
-        commit_products();
-        finish_products<1>(query_gradient);
+        wgmma_commit();
+        wgmma_wait<1>(query_gradient);
         if (piece < Layout::kPieces) add_query_gradient(scratch_tile, piece);
       }
       end_step();
-      shared.score_ring.release(score_slot.previous());
+      shared.score_pipeline.consumer_release(score_state.previous());
       return last;
     }
 
     // P and dS, from S = K Q and dP = V dO.
     DEVICE bool differentiate_scores() {
-      const int stage = query_slot.stage();
+      const int stage = query_state.stage();
       ScoreGradients<Config, kOwnQueries> tile;
       // Made anew, or the compiler would keep every descriptor of the keys in registers.
       const int own_keys = uniform(first_key);
-      shared.query_ring.wait(query_slot);
-      begin_products();
-      multiply<Element, Config::head_size>(tile.scores, shared.keys.rows(own_keys),
-                                           shared.queries[stage].rows(first_query), false);
-      commit_products();
-      multiply<Element, Config::value_size>(tile.gradients, shared.values.rows(own_keys),
-                                            shared.output_gradients[stage].rows(first_query),
-                                            false);
-      commit_products();
+      shared.query_pipeline.consumer_wait(query_state);
+      wgmma_fence();
+      gemm<Element, Config::head_size>(tile.scores, shared.keys.rows(own_keys),
+                                       shared.queries[stage].rows(first_query), false);
+      wgmma_commit();
+      gemm<Element, Config::value_size>(tile.gradients, shared.values.rows(own_keys),
+                                        shared.output_gradients[stage].rows(first_query), false);
+      wgmma_commit();
 
       const int flags = uniform(shared.steps[stage].load().flags);
       scratch_tile = shared.visits[stage].load().scratch_tile;
@@ -170,7 +169,7 @@ struct FlashBackward {
       const bool shifts = any_shift<kOwnQueries>(
           [&](int query) { return statistics_pair(query, 0, Statistics::kShift); });
 
-      finish_products<1>(tile.scores);
+      wgmma_wait<1>(tile.scores);
       const float scale = shared.work.load().scale;
       const float factor =
           tile.make_logits(arguments.problem, scale, shared.bias[warp].template arrived<0>());
@@ -187,7 +186,7 @@ struct FlashBackward {
       tile.make_weights(factor, statistics);
 
       tile.scores.pin();
-      finish_products<0>(tile.gradients);
+      wgmma_wait<0>(tile.gradients);
       tile.forget_hidden_overflows(flags);
       tile.differentiate(patch(), statistics);
       weights = tile.scores.template packed<Element>();
@@ -197,24 +196,24 @@ struct FlashBackward {
 
     // Read anew at each use, because registers are scarcer than loads.
     DEVICE Patch<Config> patch() const {
-      const int stage = query_slot.stage();
+      const int stage = query_state.stage();
       const Work work = shared.work.load();
       const int head = shared.visits[stage].load().head, column = shared.steps[stage].load().column;
       return {arguments.problem, work.batch, head, work.row, warp_key, column + first_query};
     }
 
-    DEVICE void multiply_query_gradient(Slot<Storage::kScoreStages> slot, int piece) {
-      shared.score_ring.wait(slot);
-      begin_products();
-      multiply<Element, kKeys>(query_gradient, shared.keys.columns(Layout::panel(piece)),
-                               shared.scores[slot.stage()].rows(Layout::first_query(piece)), false);
-      commit_products();
+    DEVICE void multiply_query_gradient(PipelineState<Storage::kScoreStages> state, int piece) {
+      shared.score_pipeline.consumer_wait(state);
+      wgmma_fence();
+      gemm<Element, kKeys>(query_gradient, shared.keys.columns(Layout::panel(piece)),
+                           shared.scores[state.stage()].rows(Layout::first_query(piece)), false);
+      wgmma_commit();
     }
 
     DEVICE void add_query_gradient(int tile, int piece) {
       if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, tile);
       const i64 first = Layout::warp_offset(tile, piece, warp % 4);
-      const u32 outbox = shared_address(shared.outboxes + warp);
+      const u32 staging = shared_address(shared.staging + warp);
       // Wide heads leave no room for an outbox of this size, and add from registers.
       if constexpr (!kWide) wait_warp_stores<0>();
       UNROLL for (int i = 0; i < query_gradient.kSize; i += 4) {
@@ -223,27 +222,27 @@ struct FlashBackward {
         if constexpr (kWide) {
           arguments.query_gradient.add(first + Layout::thread_offset(i), four);
         } else {
-          store_shared(outbox + 4 * Layout::thread_offset(i), four);
+          store_shared(staging + 4 * Layout::thread_offset(i), four);
         }
       }
       if constexpr (!kWide) {
         store_from_warp(
-            [&] { bulk_add(arguments.query_gradient, first, outbox, 4 * Layout::kWarpFloats); });
+            [&] { bulk_add(arguments.query_gradient, first, staging, 4 * Layout::kWarpFloats); });
       }
     }
 
     DEVICE void end_step() {
-      finish_products<0>(key_gradient, value_gradient);
+      wgmma_wait<0>(key_gradient, value_gradient);
       // Publishing the scores has fenced the loads of the statistics.
-      shared.query_ring.release(query_slot);
-      query_slot.advance();
-      score_slot.advance();
+      shared.query_pipeline.consumer_release(query_state);
+      query_state.advance();
+      score_state.advance();
     }
 
     DEVICE void store_tile() {
       const Work work = shared.work.load();
-      shared.key_ring.release(key_slot);
-      key_slot.advance();
+      shared.key_pipeline.consumer_release(key_state);
+      key_state.advance();
       if constexpr (!kWide) add_query_gradient(scratch_tile, warpgroup);
       if constexpr (Config::ordered) order.finish(arguments.progress, warp);
 
@@ -253,7 +252,7 @@ struct FlashBackward {
       int next_panel = 0;
       auto send = [&](const auto& gradient, const TensorMap& map) {
         const int first = kWide ? warpgroup * 2 * gradient.kSize : 0;
-        shared.outboxes[warp].panels.template send<Element>(
+        shared.staging[warp].panels.template send<Element>(
             gradient, next_panel, [&](u32 from, int column) {
               tma_store(map, from, first + column, work.head, work.row + warp_key, work.batch);
             });
@@ -266,15 +265,15 @@ struct FlashBackward {
   static DEVICE void run(const Arguments& arguments) {
     Storage& shared = shared_storage<Storage>();
     if (thread_index() == 0) {
-      shared.key_ring.initialise(1, Block::kComputeWarps);
-      shared.query_ring.initialise(1, Block::kComputeWarps);
-      shared.score_ring.initialise(Block::kComputeWarps, Block::kComputeWarps);
+      shared.key_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.query_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.score_pipeline.initialise(Block::kConsumerWarps, Block::kConsumerWarps);
     }
     sync_block();
     Block::run(
         [&] {
-          if (elect()) BackwardLoader<Config>{arguments, shared}.run();
+          if (elect()) BackwardProducer<Config>{arguments, shared}.run();
         },
-        [&](int warp) { Computer{arguments, shared, warp}.run(); });
+        [&](int warp) { Consumer{arguments, shared, warp}.run(); });
   }
 };

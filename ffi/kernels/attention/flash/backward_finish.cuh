@@ -16,7 +16,7 @@ struct FlashBackwardFinish {
     TensorMap query_gradient;
     Global<float> sums;
     PerHead<float> scale;
-    Divisor tiles, heads;
+    FastDivmod tiles, heads;
   };
 
   struct Storage {
@@ -26,8 +26,8 @@ struct FlashBackwardFinish {
   static DEVICE void run(const Arguments& arguments) {
     auto& tile = shared_storage<Storage>().tile;
     int batch = block_index();
-    const int head = arguments.heads.take_remainder(batch);
-    const int tile_index = arguments.tiles.take_remainder(batch);
+    const int head = arguments.heads.divmod(batch);
+    const int tile_index = arguments.tiles.divmod(batch);
     const int scratch_tile =
         (batch * arguments.heads.value + head) * arguments.tiles.value + tile_index;
     const int piece = warp_index() / 4, warp = warp_index() % 4;

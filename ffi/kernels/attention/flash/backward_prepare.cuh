@@ -20,7 +20,7 @@ struct FlashBackwardPrepare {
     Global<float> log_sum_exp, remainder, log_sum_exp_gradient;  // (batch, head, query)
     Global<float> statistics, query_gradient;
     Global<int> taken;  // The schedule's counter.
-    Divisor tiles, heads;
+    FastDivmod tiles, heads;
     int queries, value_size;
   };
 
@@ -37,8 +37,8 @@ struct FlashBackwardPrepare {
 
   static DEVICE void run(const Arguments& arguments) {
     int batch = block_index();
-    const int head = arguments.heads.take_remainder(batch);
-    const int tile = arguments.tiles.take_remainder(batch);
+    const int head = arguments.heads.divmod(batch);
+    const int tile = arguments.tiles.divmod(batch);
     const i64 batch_head = i64(batch) * arguments.heads.value + head;
     const i64 scratch_tile = batch_head * arguments.tiles.value + tile;
     const int part = thread_index() % kLanesPerRow, first_row = thread_index() / kLanesPerRow;
@@ -46,13 +46,12 @@ struct FlashBackwardPrepare {
     // All loads come before the first store, so that they are in flight together.
     float delta[kQueries / kRowsAtOnce] = {};
     UNROLL for (int i = 0; i < kQueries / kRowsAtOnce; ++i) {
-      const int query =
-          smaller(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);
+      const int query = imin(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);
       const i64 row = batch * arguments.batch_stride + head * arguments.head_stride +
                       query * arguments.query_stride;
       UNROLL for (int panel = 0; panel < Config::value_size; panel += kPanel) {
         const int column = panel + 8 * part;
-        const i64 at = row + smaller(column, arguments.value_size - 8);
+        const i64 at = row + imin(column, arguments.value_size - 8);
         const float sum = dot(arguments.output.template load<Eight>(at),
                               arguments.output_gradient.template load<Eight>(at));
         if (column < arguments.value_size) delta[i] += sum;

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/flash/forward_loader.cuh"
+#include "attention/flash/forward_producer.cuh"
 #include "attention/mask.cuh"
-#include "common/multiply.cuh"
-#include "common/outbox.cuh"
-#include "common/roles.cuh"
+#include "common/gemm.cuh"
+#include "common/staging.cuh"
+#include "common/warp_specialisation.cuh"
 
 template <class Config>
 struct FlashForward {
@@ -22,18 +22,18 @@ struct FlashForward {
   static constexpr int kWarpgroups = Config::warpgroups, kKeys = Config::keys;
   static constexpr int kHead = Config::head_size, kValue = Config::value_size;
   static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
-  using Block = Roles<kWarpgroups, kWarpgroups == 2 ? 40 : 32>;
+  using Block = WarpSpecialisation<kWarpgroups, kWarpgroups == 2 ? 40 : 32>;
   static constexpr int kThreads = Block::kThreads;
   // Two warpgroups whose steps run on across tiles fall into turns by themselves.
-  static constexpr bool kTakesTurns = kWarpgroups > 2 || kQueryStages == 1;
+  static constexpr bool kPingPong = kWarpgroups > 2 || kQueryStages == 1;
 
-  struct Computer {
+  struct Consumer {
     const Arguments& arguments;
     Storage& shared;
     const int warp;
-    Turns<kTakesTurns ? kWarpgroups : 1> turns{warp / 4};
-    Slot<kQueryStages> query_slot;
-    Slot<kStages> key_slot;
+    PingPong<kPingPong ? kWarpgroups : 1> ping_pong{warp / 4};
+    PipelineState<kQueryStages> query_state;
+    PipelineState<kStages> key_state;
     bool storing = false;  // The previous tile's output still occupies its stage.
     Work work;
     RowSoftmax softmax;
@@ -48,7 +48,7 @@ struct FlashForward {
       while (true) {
         while (!last) last = middle_step();
         release_stored_tile();
-        query_slot.advance();
+        query_state.advance();
         if constexpr (kQueryStages == 1) {
           drain();
           if (!next_tile()) break;
@@ -59,12 +59,12 @@ struct FlashForward {
         }
       }
       if constexpr (kQueryStages > 1) drain();
-      turns.finish();
+      ping_pong.finish();
     }
 
     DEVICE bool next_tile() {
-      shared.query_ring.wait(query_slot);
-      const Work next = shared.work[query_slot.stage()].load();
+      shared.query_pipeline.consumer_wait(query_state);
+      const Work next = shared.work[query_state.stage()].load();
       work = {next.batch, next.head, uniform(next.row), uniform(next.scale)};
       return work.row != Work::kNone;
     }
@@ -74,30 +74,30 @@ struct FlashForward {
     }
 
     DEVICE void start_softmax() {
-      const bool first_part = !Config::decoding || shared.parts[query_slot.stage()].load() == 0;
-      softmax.start(patch_of(work), first_part);
+      const bool first_split = !Config::decoding || shared.splits[query_state.stage()].load() == 0;
+      softmax.start(patch_of(work), first_split);
     }
 
     // Each kind of step returns whether it was the last of its query tile.
 
     DEVICE bool first_step() {
       const Step step = multiply_keys<true>();
-      turns.pass();
+      ping_pong.pass_turn();
       start_softmax();
-      finish_products<0>(scores);
-      weigh(step);
+      wgmma_wait<0>(scores);
+      softmax_step(step);
       return end_step(step);
     }
 
     DEVICE bool middle_step() {
       const Step step = multiply_keys<false>();
       multiply_values();
-      turns.pass();
+      ping_pong.pass_turn();
       release_stored_tile();
-      finish_products<1>(scores);
-      const bool shrunk = weigh(step);
+      wgmma_wait<1>(scores);
+      const bool rescaled = softmax_step(step);
       finish_values();
-      if (shrunk) output.scale_rows(softmax.shrink);
+      if (rescaled) output.scale_rows(softmax.rescale);
       return end_step(step);
     }
 
@@ -105,11 +105,11 @@ struct FlashForward {
     DEVICE bool bridge_step() {
       const Step step = multiply_keys<true>();
       multiply_values();
-      turns.pass();
+      ping_pong.pass_turn();
       const Result result = softmax.finish(arguments.problem);
       start_softmax();
-      finish_products<1>(scores);
-      weigh(step);
+      wgmma_wait<1>(scores);
+      softmax_step(step);
       finish_values();
       store_tile(result);
       return end_step(step);
@@ -125,68 +125,70 @@ struct FlashForward {
 
     template <bool FIRST>
     DEVICE Step multiply_keys() {
-      shared.key_ring.wait(key_slot);
-      const Step step = shared.steps[key_slot.stage()].load();
+      shared.key_pipeline.consumer_wait(key_state);
+      const Step step = shared.steps[key_state.stage()].load();
       if constexpr (FIRST && Storage::kFetchesBias)
         shared.bias[warp].fetch(patch_of(work, step.column));
-      turns.take();
-      begin_products();
-      multiply<Element, kHead>(scores, shared.rows[query_slot.stage()].queries.rows(warp / 4 * 64),
-                               shared.keys[key_slot.stage()].rows(), false);
-      commit_products();
+      ping_pong.wait_turn();
+      wgmma_fence();
+      gemm<Element, kHead>(scores, shared.rows[query_state.stage()].queries.rows(warp / 4 * 64),
+                           shared.keys[key_state.stage()].rows(), false);
+      wgmma_commit();
       return {step.column, uniform(step.flags)};
     }
 
     DEVICE void multiply_values() {
-      const auto slot = key_slot.previous();
-      shared.value_ring.wait(slot);
-      begin_products(weights, output);
-      multiply<Element>(output, weights, shared.values[slot.stage()].columns(), true);
-      commit_products();
+      const auto state = key_state.previous();
+      shared.value_pipeline.consumer_wait(state);
+      wgmma_fence(weights, output);
+      gemm<Element>(output, weights, shared.values[state.stage()].columns(), true);
+      wgmma_commit();
     }
 
     DEVICE void finish_values() {
       scores.pin();
-      if constexpr (Storage::kStagesBias) shared.value_ring.hold_back_products(key_slot.previous());
-      finish_products<0>(output);
-      shared.value_ring.release(key_slot.previous());
+      if constexpr (Storage::kStagesBias)
+        shared.value_pipeline.hold_back_wgmma_wait(key_state.previous());
+      wgmma_wait<0>(output);
+      shared.value_pipeline.consumer_release(key_state.previous());
     }
 
     DEVICE auto arrived_bias() const {
       if constexpr (Storage::kStagesBias) {
-        return bias_in_tile<typename Config::Bias>(shared.bias_tiles[key_slot.stage()], 16 * warp);
+        return bias_in_tile<typename Config::Bias>(shared.bias_tiles[key_state.stage()], 16 * warp);
       } else {
         return shared.bias[warp].template arrived<0>();
       }
     }
 
-    DEVICE bool weigh(Step step) {
+    DEVICE bool softmax_step(Step step) {
       const int next_column =
-          Storage::kFetchesBias ? shared.next_columns[key_slot.stage()].load() : 0;
-      if constexpr (!Storage::kStagesBias) shared.key_ring.release(key_slot);
+          Storage::kFetchesBias ? shared.next_columns[key_state.stage()].load() : 0;
+      if constexpr (!Storage::kStagesBias) shared.key_pipeline.consumer_release(key_state);
       const auto patch = patch_of(work, step.column);
       const auto bias = arrived_bias();
       const float factor = to_logits(scores, arguments.problem, work.scale, bias);
       apply_masks(scores, patch, step.flags,
-                  [&] { return shared.band[query_slot.stage()].load(); });
-      const bool shrunk = softmax.follow(scores, factor, bias);
-      if constexpr (Storage::kStagesBias) shared.key_ring.release_after_loads(key_slot);
+                  [&] { return shared.band[query_state.stage()].load(); });
+      const bool rescaled = softmax.update_max(scores, factor, bias);
+      if constexpr (Storage::kStagesBias)
+        shared.key_pipeline.consumer_release_after_loads(key_state);
       if constexpr (Storage::kFetchesBias) {
         if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
       }
-      softmax.weigh(scores, factor);
+      softmax.exponentiate(scores, factor);
       drop_weights(scores, patch);
-      return shrunk;
+      return rescaled;
     }
 
     DEVICE bool end_step(Step step) {
       weights = scores.template packed<Element>();
-      key_slot.advance();
+      key_state.advance();
       return step.flags & Step::kLast;
     }
 
     DEVICE void store_tile(const Result& result) {
-      const int stage = query_slot.previous().stage();
+      const int stage = query_state.previous().stage();
       const Work done = shared.work[stage].load();
       output.scale_rows(result.normaliser);
       if constexpr (!Config::decoding) send_output(done, shared.rows[stage].output);
@@ -195,12 +197,12 @@ struct FlashForward {
       const int height = Config::decoding ? arguments.decoding.tile_queries : Storage::kQueries;
       UNROLL for (int half = 0; half < 2; ++half) {
         const Row row = patch_of(done).own_row(half);
-        if (row.position >= smaller(done.row + height, problem.queries)) continue;
+        if (row.position >= imin(done.row + height, problem.queries)) continue;
         const i64 index =
             (i64(done.batch) * problem.heads + row.head) * problem.queries + row.position;
         if (Config::decoding && arguments.decoding.partial_outputs) {
-          store_part(index * arguments.decoding.parts.value + shared.parts[stage].load(), half,
-                     result);
+          store_split(index * arguments.decoding.splits.value + shared.splits[stage].load(), half,
+                      result);
           continue;
         }
         if constexpr (Config::decoding) store_row(done.batch, row, half);
@@ -232,7 +234,7 @@ struct FlashForward {
                        decoding.value_size);
     }
 
-    DEVICE void store_part(i64 index, int half, const Result& result) {
+    DEVICE void store_split(i64 index, int half, const Result& result) {
       const auto& decoding = arguments.decoding;
       output.store_row(half, decoding.partial_outputs, index * decoding.value_size,
                        decoding.value_size);
@@ -243,7 +245,7 @@ struct FlashForward {
     DEVICE void release_stored_tile() {
       if (!storing) return;
       wait_warp_stores<0>();
-      shared.query_ring.release(query_slot.previous());
+      shared.query_pipeline.consumer_release(query_state.previous());
       storing = false;
     }
   };
@@ -254,15 +256,15 @@ struct FlashForward {
       prefetch_tensor_map(arguments.query);
       prefetch_tensor_map(arguments.key);
       prefetch_tensor_map(arguments.value.map);
-      shared.query_ring.initialise(1, Block::kComputeWarps);
-      shared.key_ring.initialise(1, Block::kComputeWarps);
-      shared.value_ring.initialise(1, Block::kComputeWarps);
+      shared.query_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.key_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.value_pipeline.initialise(1, Block::kConsumerWarps);
     }
     sync_block();
     Block::run(
         [&] {
-          if (elect()) ForwardLoader<Config>{arguments, shared}.run();
+          if (elect()) ForwardProducer<Config>{arguments, shared}.run();
         },
-        [&](int warp) { Computer{arguments, shared, warp}.run(); });
+        [&](int warp) { Consumer{arguments, shared, warp}.run(); });
   }
 };

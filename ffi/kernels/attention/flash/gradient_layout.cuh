@@ -9,7 +9,7 @@
 template <int QUERIES, int HEAD_SIZE>
 struct QueryGradientLayout {
   static constexpr int kPanels = ceil_div(HEAD_SIZE, kPanel);
-  static constexpr int kPieces = larger(kPanels, 2);  // A lone panel is split by queries.
+  static constexpr int kPieces = imax(kPanels, 2);  // A lone panel is split by queries.
   static constexpr int kPieceQueries = kPanels == 1 ? QUERIES / 2 : QUERIES;
   static constexpr int kWarpFloats = 16 * kPieceQueries;
   static constexpr int kTileFloats = kPieces * 4 * kWarpFloats;

@@ -15,10 +15,10 @@ struct Schedule {
   Global<int> taken;  // Counts tiles handed out. Absent when all tiles cost the same.
   int tiles;          // In all.
   int batch_inner;    // Whether a head's whole batch comes before the next head, to share its bias.
-  Divisor inner;      // The number of heads, or then the size of the batch.
-  Divisor section_tiles;
-  Divisor section_heads;
-  Divisor last_section_heads;
+  FastDivmod inner;   // The number of heads, or then the size of the batch.
+  FastDivmod section_tiles;
+  FastDivmod section_heads;
+  FastDivmod last_section_heads;
 
   // Tiles that wait for earlier ones must ALL_BE_TAKEN from the counter: a tile reserved for a
   // block that is not yet resident would never finish.
@@ -34,11 +34,11 @@ struct Schedule {
 
   DEVICE TileIndex locate(int tile) const {
     int section = tile;
-    int rank = section_tiles.take_remainder(section);
+    int rank = section_tiles.divmod(section);
     const bool last = tiles - (tile - rank) <= section_tiles.value;
-    int outer = section * section_heads.value +
-                (last ? last_section_heads : section_heads).take_remainder(rank);
-    const int within = inner.take_remainder(outer);
+    int outer =
+        section * section_heads.value + (last ? last_section_heads : section_heads).divmod(rank);
+    const int within = inner.divmod(outer);
     return batch_inner ? TileIndex{within, outer, rank} : TileIndex{outer, within, rank};
   }
 };
@@ -69,7 +69,7 @@ DEVICE void load_positions(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from, 
                            int batch, int head, int position, int length) {
   if constexpr (RAGGED) {
     constexpr int kFar = 1 << 30;
-    const int present = larger(smaller(length - position, ROWS), 0);
+    const int present = imax(imin(length - position, ROWS), 0);
     const int end =
         batch * from.batch_step + head * from.head_step + (position + present) * from.position_step;
     tile.template load<ONCE>(from.map, barrier, 0, kFar - present, end, kFar);

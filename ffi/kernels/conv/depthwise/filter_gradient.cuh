@@ -1,15 +1,15 @@
 // The filter gradient of a depthwise convolution, in float32 arithmetic.
 //
 // A thread keeps one slab of taps for a few channels, and walks over many tiles. The block's
-// walkers then add up their sums, which gives one of the splits that SumPartials adds.
+// workers then add up their sums, which gives one of the splits that SumPartials adds.
 #pragma once
 
-#include "conv/depthwise/lattice.cuh"
+#include "conv/depthwise/thread_tile.cuh"
 
 template <class Config>
 struct DepthwiseFilterGradient {
   using Element = typename Config::Element;
-  using Geometry = Lattice<Config>;
+  using Geometry = ThreadTile<Config>;
   using Values = typename Geometry::Values;
   static constexpr int kThreads = 128, kResidentBlocks = Config::resident_blocks;
   static constexpr int kChannels = Config::channels;
@@ -19,11 +19,11 @@ struct DepthwiseFilterGradient {
     Global<Element> input, output_gradient;
     Global<float> partials;  // (split, tap, channel)
     i64 split_stride;
-    Geometry lattice;
-    Divisor slabs_x, slabs_y, slabs_z, channel_blocks;
-    Divisor block_runs;  // Of channels. Each run has `walkers` threads.
-    Divisor copies;      // The channel multiplier.
-    int walkers, splits, tiles;
+    Geometry geometry;
+    FastDivmod slabs_x, slabs_y, slabs_z, channel_blocks;
+    FastDivmod block_vectors;  // Of channels. Each run has `workers` threads.
+    FastDivmod copies;         // The channel multiplier.
+    int workers, splits, tiles;
   };
 
   struct Storage {
@@ -44,28 +44,29 @@ struct DepthwiseFilterGradient {
       }
     };
     const int source = arguments.copies.quotient(channel);
-    arguments.lattice.for_results(arguments.output_gradient, tile, channel, load);
-    arguments.lattice.for_windows(arguments.input, tile, slab, source, add);
+    arguments.geometry.for_results(arguments.output_gradient, tile, channel, load);
+    arguments.geometry.for_windows(arguments.input, tile, slab, source, add);
   }
 
   static DEVICE void run(const Arguments& arguments) {
-    const Geometry& lattice = arguments.lattice;
-    int split = block_index(), walker = thread_index();
-    const typename Geometry::Slab slab = {arguments.slabs_x.take_remainder(split) * kTapsX,
-                                          arguments.slabs_y.take_remainder(split) * kTapsY,
-                                          arguments.slabs_z.take_remainder(split)};
-    const int runs = arguments.block_runs.value, run = arguments.block_runs.take_remainder(walker);
-    const int channel = (arguments.channel_blocks.take_remainder(split) * runs + run) * kChannels;
-    const bool works = walker < arguments.walkers && channel < lattice.result_channels;
+    const Geometry& geometry = arguments.geometry;
+    int split = block_index(), worker = thread_index();
+    const typename Geometry::Slab slab = {arguments.slabs_x.divmod(split) * kTapsX,
+                                          arguments.slabs_y.divmod(split) * kTapsY,
+                                          arguments.slabs_z.divmod(split)};
+    const int vectors = arguments.block_vectors.value,
+              vector = arguments.block_vectors.divmod(worker);
+    const int channel = (arguments.channel_blocks.divmod(split) * vectors + vector) * kChannels;
+    const bool works = worker < arguments.workers && channel < geometry.result_channels;
 
     Sums sums = {};
-    NO_UNROLL for (u32 number = split * arguments.walkers + walker;
+    NO_UNROLL for (u32 number = split * arguments.workers + worker;
                    works && number < arguments.tiles;
-                   number += arguments.splits * arguments.walkers) {
-      add_tile(arguments, lattice.tile(number), slab, channel, sums);
+                   number += arguments.splits * arguments.workers) {
+      add_tile(arguments, geometry.tile(number), slab, channel, sums);
     }
 
-    // A row of taps at a time, the walkers share out the values to add up.
+    // A row of taps at a time, the workers share out the values to add up.
     Storage& shared = shared_storage<Storage>();
     UNROLL for (int j = 0; j < kTapsY; ++j) {
       if (j > 0) sync_block();
@@ -73,15 +74,15 @@ struct DepthwiseFilterGradient {
         shared.sums[i][thread_index()].store(sums[j][i / kChannels][i % kChannels]);
       }
       sync_block();
-      NO_UNROLL for (int i = walker; works && i < kTapsX * kChannels; i += arguments.walkers) {
+      NO_UNROLL for (int i = worker; works && i < kTapsX * kChannels; i += arguments.workers) {
         const int x = slab.x + i / kChannels, y = slab.y + j;
-        if (x >= lattice.x.filter_taps || y >= lattice.y.filter_taps) break;
+        if (x >= geometry.x.filter_taps || y >= geometry.y.filter_taps) break;
         float total = 0;
-        NO_UNROLL for (int other = 0; other < arguments.walkers; ++other) {
-          total += shared.sums[i][other * runs + run].load();
+        NO_UNROLL for (int other = 0; other < arguments.workers; ++other) {
+          total += shared.sums[i][other * vectors + vector].load();
         }
-        const i64 tap = (slab.z * lattice.y.filter_taps + y) * lattice.x.filter_taps + x;
-        const i64 value = tap * lattice.result_channels + channel + i % kChannels;
+        const i64 tap = (slab.z * geometry.y.filter_taps + y) * geometry.x.filter_taps + x;
+        const i64 value = tap * geometry.result_channels + channel + i % kChannels;
         arguments.partials.store(split * arguments.split_stride + value, total);
       }
     }

@@ -4,13 +4,13 @@
 // and the cache holds what their tiles share. Nothing passes through shared memory.
 #pragma once
 
-#include "conv/depthwise/lattice.cuh"
+#include "conv/depthwise/thread_tile.cuh"
 
 template <class Config>
 struct Depthwise {
   using Element = typename Config::Element;
   using Result = typename Config::Result;
-  using Geometry = Lattice<Config>;
+  using Geometry = ThreadTile<Config>;
   using Values = typename Geometry::Values;
   static constexpr int kThreads = 128, kResidentBlocks = Config::resident_blocks;
   static constexpr int kChannels = Config::channels;
@@ -20,11 +20,11 @@ struct Depthwise {
     Global<Element> input, filter;
     Global<float> bias;
     Global<Result> output;
-    Geometry lattice;
-    Divisor runs;  // Of channels, in one pixel of the result.
+    Geometry geometry;
+    FastDivmod vectors;  // Of channels, in one pixel of the result.
     // With a channel multiplier, the forward reads each channel for several results, and the input
     // gradient sums several channels into one.
-    Divisor copies;
+    FastDivmod copies;
     int summed;
     int tiles;
   };
@@ -36,24 +36,24 @@ struct Depthwise {
   static DEVICE void add_slab(const Arguments& arguments, const typename Geometry::Tile& tile,
                               const typename Geometry::Slab& slab, int input_channel,
                               int filter_channel, Sums& sums) {
-    const Geometry& lattice = arguments.lattice;
+    const Geometry& geometry = arguments.geometry;
     float weights[kTapsY][kTapsX][kChannels];
-    lattice.load_slab(arguments.filter, tile, slab, filter_channel,
-                      lattice.result_channels * arguments.summed, weights);
-    lattice.for_windows(arguments.input, tile, slab, input_channel,
-                        [&](int row, int column, int j, int i, const Values& values) {
-                          float* sum = sums[row][column];
-                          UNROLL for (int c = 0; c < kChannels; ++c) {
-                            sum[c] = multiply_add(values[c], weights[j][i][c], sum[c]);
-                          }
-                        });
+    geometry.load_slab(arguments.filter, tile, slab, filter_channel,
+                       geometry.result_channels * arguments.summed, weights);
+    geometry.for_windows(arguments.input, tile, slab, input_channel,
+                         [&](int row, int column, int j, int i, const Values& values) {
+                           float* sum = sums[row][column];
+                           UNROLL for (int c = 0; c < kChannels; ++c) {
+                             sum[c] = multiply_add(values[c], weights[j][i][c], sum[c]);
+                           }
+                         });
   }
 
   static DEVICE void run(const Arguments& arguments) {
-    const auto [number, run] = grid_position<kThreads>(arguments.runs);
+    const auto [number, vector] = grid_position<kThreads>(arguments.vectors);
     if (number >= arguments.tiles) return;
-    const auto tile = arguments.lattice.tile(number);
-    const int channel = run * kChannels, source = arguments.copies.quotient(channel);
+    const auto tile = arguments.geometry.tile(number);
+    const int channel = vector * kChannels, source = arguments.copies.quotient(channel);
 
     Sums sums;
     UNROLL for (int c = 0; c < kChannels; ++c) {
@@ -79,9 +79,9 @@ struct Depthwise {
     }
 
     auto store = [&](int row, int column, Cursor<Result> place, bool exists) {
-      const auto rounded = Run<Result, kChannels>::rounding(sums[row][column]);
+      const auto rounded = PackedVector<Result, kChannels>::rounding(sums[row][column]);
       if (exists) place.store(0, rounded);
     };
-    arguments.lattice.for_results(arguments.output, tile, channel, store);
+    arguments.geometry.for_results(arguments.output, tile, channel, store);
   }
 };

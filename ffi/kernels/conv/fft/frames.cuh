@@ -4,13 +4,13 @@
 // transposes a tile of places and channels, so that it reads and writes whole lines on both sides.
 #pragma once
 
-#include "common/run.cuh"
+#include "common/packed_vector.cuh"
 
 // Pixel i stands at (start + i * step) modulo the period.
 struct FrameAxis {
-  Divisor pixels;
-  Divisor places;  // The innermost axis has two more than its period, which the spectrum needs.
-  Divisor step;
+  FastDivmod pixels;
+  FastDivmod places;  // The innermost axis has two more than its period, which the spectrum needs.
+  FastDivmod step;
   int period, start;
 };
 
@@ -25,7 +25,7 @@ struct FrameCopy {
     Global<float> frames;   // (image, channel, place)
     Global<float> bias;
     FrameAxis axes[3];  // From the innermost.
-    Divisor channel_tiles, tiles;
+    FastDivmod channel_tiles, tiles;
     int channels, pixels, places;
   };
 
@@ -39,9 +39,9 @@ struct FrameCopy {
     bool exists = true;
     UNROLL for (int i = 0; i < 3; ++i) {
       const FrameAxis& axis = arguments.axes[i];
-      const int at = axis.places.take_remainder(place);
+      const int at = axis.places.divmod(place);
       int index = at - axis.start + (at < axis.start ? axis.period : 0);
-      const bool on_step = axis.step.take_remainder(index) == 0;
+      const bool on_step = axis.step.divmod(index) == 0;
       exists = exists && on_step && at < axis.period && index < axis.pixels.value;
       pixel += exists ? index * stride : 0, stride *= axis.pixels.value;
     }
@@ -52,7 +52,7 @@ struct FrameCopy {
     int place = 0, stride = 1;
     UNROLL for (int i = 0; i < 3; ++i) {
       const FrameAxis& axis = arguments.axes[i];
-      const int at = axis.start + axis.pixels.take_remainder(pixel) * axis.step.value;
+      const int at = axis.start + axis.pixels.divmod(pixel) * axis.step.value;
       place += (at < axis.period ? at : at - axis.period) * stride, stride *= axis.places.value;
     }
     return pixel == 0 ? place : -1;
@@ -61,8 +61,8 @@ struct FrameCopy {
   static DEVICE void run(const Arguments& arguments) {
     Storage& shared = shared_storage<Storage>();
     int image = block_index();
-    const int first_channel = arguments.channel_tiles.take_remainder(image) * kChannels;
-    const int first = arguments.tiles.take_remainder(image) * kLength;
+    const int first_channel = arguments.channel_tiles.divmod(image) * kChannels;
+    const int first = arguments.tiles.divmod(image) * kLength;
     const int channels = arguments.channels - first_channel;
     auto in_array = [&](int pixel, int channel) {
       return (i64(image) * arguments.pixels + pixel) * arguments.channels + first_channel + channel;
@@ -89,10 +89,11 @@ struct FrameCopy {
     for_values(Config::into_frames, [&](int turn, int index, int channel) {
       const int source = shared.counterparts[index].load();
       const bool exists = source >= 0 && channel < channels;
-      held[turn] =
-          Config::into_frames
-              ? Run<Element, 1>::load(arguments.array, in_array(source, channel), exists)[0]
-              : Run<float, 1>::load(arguments.frames, in_frames(source, channel), exists)[0];
+      held[turn] = Config::into_frames
+                       ? PackedVector<Element, 1>::load(arguments.array, in_array(source, channel),
+                                                        exists)[0]
+                       : PackedVector<float, 1>::load(arguments.frames, in_frames(source, channel),
+                                                      exists)[0];
     });
     for_values(Config::into_frames, [&](int turn, int index, int channel) {
       shared.values[channel][index].store(held[turn]);
@@ -107,7 +108,8 @@ struct FrameCopy {
         arguments.frames.store(in_frames(first + index, channel), value);
       } else {
         if (arguments.bias) value += arguments.bias.load(first_channel + channel);
-        arguments.array.store(in_array(first + index, channel), Run<Element, 1>::rounding(&value));
+        arguments.array.store(in_array(first + index, channel),
+                              PackedVector<Element, 1>::rounding(&value));
       }
     });
   }

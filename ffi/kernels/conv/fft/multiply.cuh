@@ -20,7 +20,7 @@ struct SpectrumProduct {
 
   struct Arguments {
     SpectrumMatrices left, right, result;
-    Divisor frequencies, row_tiles, column_tiles;
+    FastDivmod frequencies, row_tiles, column_tiles;
     int tiles, rows, columns, depth;
     float scale;
     float right_sign;  // Of its imaginary part. A correlation takes the conjugate.
@@ -32,8 +32,8 @@ struct SpectrumProduct {
     const GridPosition position = grid_position<kThreads>(arguments.frequencies);
     if (position.outer >= arguments.tiles) return;
     int group = position.outer;
-    const int row = arguments.row_tiles.take_remainder(group) * kRows;
-    const int column = arguments.column_tiles.take_remainder(group) * kColumns;
+    const int row = arguments.row_tiles.divmod(group) * kRows;
+    const int column = arguments.column_tiles.divmod(group) * kColumns;
     auto index = [&](const SpectrumMatrices& matrices, int i, int j) {
       const int spectrum =
           group * matrices.group_step + i * matrices.row_step + j * matrices.column_step;
@@ -44,11 +44,11 @@ struct SpectrumProduct {
     for (int k = 0; k < arguments.depth; ++k) {
       Complex left[kRows];
       UNROLL for (int i = 0; i < kRows; ++i) {
-        const int own = smaller(row + i, arguments.rows - 1);
+        const int own = imin(row + i, arguments.rows - 1);
         left[i] = arguments.left.spectra.load(index(arguments.left, own, k));
       }
       UNROLL for (int j = 0; j < kColumns; ++j) {
-        const int own = smaller(column + j, arguments.columns - 1);
+        const int own = imin(column + j, arguments.columns - 1);
         const Complex right = arguments.right.spectra.load(index(arguments.right, k, own));
         const float real = right.at[0] * arguments.scale;
         const float imaginary = right.at[1] * arguments.scale * arguments.right_sign;

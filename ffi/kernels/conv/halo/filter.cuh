@@ -13,7 +13,7 @@ struct PackFilter {
   static constexpr int kThreads = 256, kPerWord = 4 / sizeof(Element);
 
   struct Axis {
-    Divisor dilation;
+    FastDivmod dilation;
     int taps, first, per_tap, per_result;
   };
 
@@ -21,8 +21,8 @@ struct PackFilter {
     Global<Element> filter, packed;
     Axis axes[3];
     Extents taps, slabs, fold;
-    Divisor column_tiles, steps, passes, group_warps;
-    Divisor unit_elements, group_units, group_results;
+    FastDivmod column_tiles, steps, passes, group_warps;
+    FastDivmod unit_elements, group_units, group_results;
     int groups, group_channels, elements;
     int tap_stride, channel_stride, group_stride, result_stride;
   };
@@ -34,25 +34,25 @@ struct PackFilter {
     if (index >= arguments.elements) return;
     const int word = index / kPerWord, lane = word / 2 % kWarp;
     int group = word / (2 * kWarp);
-    const int column_tile = arguments.column_tiles.take_remainder(group);
-    const int step = arguments.steps.take_remainder(group);
-    int chunk = arguments.passes.take_remainder(group);
-    const int warp = arguments.group_warps.take_remainder(group);
+    const int column_tile = arguments.column_tiles.divmod(group);
+    const int step = arguments.steps.divmod(group);
+    int chunk = arguments.passes.divmod(group);
+    const int warp = arguments.group_warps.divmod(group);
 
     int depth = (8 * step + word % 2 * 4 + lane % 4) * kPerWord + index % kPerWord;
-    const int in_unit = arguments.unit_elements.take_remainder(depth);
-    const int unit = arguments.group_units.take_remainder(depth);
+    const int in_unit = arguments.unit_elements.divmod(depth);
+    const int unit = arguments.group_units.divmod(depth);
     Point tap = arguments.taps.take(depth);
     tap = tap + arguments.taps.corner(arguments.slabs.take(chunk));
     int channel = (chunk * arguments.group_units.value + unit) * arguments.unit_elements.value;
-    if constexpr (Config::banded) {
+    if constexpr (Config::toeplitz) {
       tap.at[0] = 8 * tap.at[0] + in_unit;
     } else {
       channel += in_unit;
     }
 
     int column = (warp * arguments.column_tiles.value + column_tile) * 8 + lane / 4;
-    const int result = arguments.group_results.take_remainder(column);
+    const int result = arguments.group_results.divmod(column);
     const Point fold = arguments.fold.take(column);
     bool exists =
         depth == 0 && column == 0 && channel < arguments.group_channels && group < arguments.groups;
@@ -60,12 +60,12 @@ struct PackFilter {
     UNROLL for (int i = 2; i >= 0; --i) {
       const Axis& axis = arguments.axes[i];
       int own = axis.first + tap.at[i] * axis.per_tap + fold.at[i] * axis.per_result;
-      exists = exists && own >= 0 && axis.dilation.take_remainder(own) == 0 && own < axis.taps;
+      exists = exists && own >= 0 && axis.dilation.divmod(own) == 0 && own < axis.taps;
       source = source * axis.taps + own;
     }
     source = source * arguments.tap_stride + channel * arguments.channel_stride +
              group * arguments.group_stride + result * arguments.result_stride;
-    auto value = Run<Element, 1>::load(arguments.filter, source, exists);
+    auto value = PackedVector<Element, 1>::load(arguments.filter, source, exists);
     round_operands<Element>(value.words);
     arguments.packed.store(index, value);
   }
@@ -77,7 +77,7 @@ struct UnpackFilter {
   static constexpr int kThreads = 256;
 
   struct Axis {
-    Divisor per_tap;
+    FastDivmod per_tap;
     int dilation, per_result;
   };
 
@@ -86,7 +86,7 @@ struct UnpackFilter {
     Global<Element> filter;
     Axis axes[3];
     Extents filter_taps, taps, slabs, fold;
-    Divisor group_results, groups, group_channels, pass_channels;
+    FastDivmod group_results, groups, group_channels, pass_channels;
     int passes, rows, columns, elements;
   };
 
@@ -96,10 +96,10 @@ struct UnpackFilter {
     const int index = block_index() * kThreads + thread_index();
     if (index >= arguments.elements) return;
     int rest = index;
-    const int result = arguments.group_results.take_remainder(rest);
-    const int group = arguments.groups.take_remainder(rest);
-    int chunk = arguments.group_channels.take_remainder(rest);
-    const int channel = arguments.pass_channels.take_remainder(chunk);
+    const int result = arguments.group_results.divmod(rest);
+    const int group = arguments.groups.divmod(rest);
+    int chunk = arguments.group_channels.divmod(rest);
+    const int channel = arguments.pass_channels.divmod(chunk);
     const Point own = arguments.filter_taps.point(rest);
 
     float sum = 0;
@@ -109,7 +109,7 @@ struct UnpackFilter {
       UNROLL for (int i = 2; i >= 0; --i) {
         const Axis& axis = arguments.axes[i];
         int tap = axis.per_tap.quotient(own.at[i] * axis.dilation - fold.at[i] * axis.per_result);
-        row = row * arguments.taps.of[i].value + arguments.taps.of[i].take_remainder(tap);
+        row = row * arguments.taps.of[i].value + arguments.taps.of[i].divmod(tap);
         pass = pass * arguments.slabs.of[i].value + tap;
       }
       row = row * arguments.pass_channels.value + channel;
@@ -117,6 +117,6 @@ struct UnpackFilter {
       sum += arguments.sums.load(line * arguments.columns + folded * arguments.group_results.value +
                                  result);
     }
-    arguments.filter.store(index, Run<Element, 1>::rounding(&sum));
+    arguments.filter.store(index, PackedVector<Element, 1>::rounding(&sum));
   }
 };

@@ -11,9 +11,9 @@
 template <class Config>
 struct HaloFilterGradient {
   using Element = typename Config::Element;
-  using Input =
-      Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units, Config::banded>;
-  using Gradient = Halo<Element, 16, Config::whole_gradient_units, 1, Config::banded>;
+  using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units,
+                     Config::toeplitz>;
+  using Gradient = Halo<Element, 16, Config::whole_gradient_units, 1, Config::toeplitz>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;
   static constexpr int kColumns = 8 * kColumnTiles;
@@ -26,8 +26,8 @@ struct HaloFilterGradient {
     Gradient gradient;
     Global<float> partials;  // (split, group, pass, row, column)
     Extents boxes, box, slabs;
-    Divisor column_blocks, group_blocks, passes;
-    Divisor column_warps, group_warps, row_warps;
+    FastDivmod column_blocks, group_blocks, passes;
+    FastDivmod column_warps, group_warps, row_warps;
     int position_warps;
     int box_count, splits;
     int gradient_start, stage_bytes;
@@ -43,17 +43,17 @@ struct HaloFilterGradient {
 
     DEVICE explicit Work(const Arguments& arguments) : input{}, gradient{} {
       split = block_index(), share = warp_index();
-      const int column_block = arguments.column_blocks.take_remainder(split);
+      const int column_block = arguments.column_blocks.divmod(split);
       first_column = column_block * arguments.column_warps.value * kColumns;
       gradient.unit = column_block * arguments.gradient.group_units.value;
       input.group = gradient.group =
-          arguments.group_blocks.take_remainder(split) * arguments.group_warps.value;
-      input.unit = pass = arguments.passes.take_remainder(split);
+          arguments.group_blocks.divmod(split) * arguments.group_warps.value;
+      input.unit = pass = arguments.passes.divmod(split);
       input.tap = arguments.input.taps.corner(arguments.slabs.take(input.unit));
       input.unit *= arguments.input.group_units.value;
-      column = arguments.column_warps.take_remainder(share) * kColumns;
-      group = arguments.group_warps.take_remainder(share);
-      row = arguments.row_warps.take_remainder(share) * kRowTiles * 16;
+      column = arguments.column_warps.divmod(share) * kColumns;
+      group = arguments.group_warps.divmod(share);
+      row = arguments.row_warps.divmod(share) * kRowTiles * 16;
     }
   };
 

@@ -14,8 +14,8 @@ template <class Config>
 struct HaloConvolution {
   using Element = typename Config::Element;
   using Result = typename Config::Result;
-  using Input =
-      Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units, Config::banded>;
+  using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units,
+                     Config::toeplitz>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;
   static constexpr int kColumns = 8 * kColumnTiles;
@@ -28,10 +28,10 @@ struct HaloConvolution {
     Global<float> bias;
     Global<Result> output;
     Extents boxes, box, slabs, fold;
-    Divisor column_blocks, group_blocks;
-    Divisor column_warps, group_warps;  // The rest of a block's warps divide the positions.
-    Divisor group_results;              // Channels.
-    Divisor staged_runs;                // In one position.
+    FastDivmod column_blocks, group_blocks;
+    FastDivmod column_warps, group_warps;  // The rest of a block's warps divide the positions.
+    FastDivmod group_results;              // Channels.
+    FastDivmod staged_vectors;             // In one position.
     Point results;
     int passes, steps;
     int table_start, staged_bytes;
@@ -48,12 +48,12 @@ struct HaloConvolution {
     DEVICE explicit Work(const Arguments& arguments) {
       int block = block_index(), warp = warp_index();
       const int block_columns = arguments.column_warps.value * kColumns;
-      first_column = arguments.column_blocks.take_remainder(block) * block_columns;
-      region.group = arguments.group_blocks.take_remainder(block) * arguments.group_warps.value;
+      first_column = arguments.column_blocks.divmod(block) * block_columns;
+      region.group = arguments.group_blocks.divmod(block) * arguments.group_warps.value;
       region.position = arguments.box.corner(arguments.boxes.take(block));
       region.image = block;
-      column = arguments.column_warps.take_remainder(warp) * kColumns;
-      group = arguments.group_warps.take_remainder(warp);
+      column = arguments.column_warps.divmod(warp) * kColumns;
+      group = arguments.group_warps.divmod(warp);
       row = warp * kRowTiles * 16;
     }
   };
@@ -81,7 +81,7 @@ struct HaloConvolution {
       const int first = work.first_column + work.column + sums[0].first_column();
       UNROLL for (int i = 0; i < sums[0].kSize; ++i) {
         int column = first + sums[0].column_step(i);
-        const int channel = arguments.group_results.take_remainder(column);
+        const int channel = arguments.group_results.divmod(column);
         sums[0][i] = arguments.bias.load(group * arguments.group_results.value + channel);
       }
     }
@@ -117,7 +117,7 @@ struct HaloConvolution {
         UNROLL for (int m = 0; m < kRowTiles; ++m) {
           UNROLL for (int half = 0; half < (kWide ? 1 : 2); ++half) {
             const int row = work.row + 16 * m + (kWide ? lane % 16 : sums[m].row(half));
-            const Point position = arguments.box.point(smaller(row, arguments.box.volume() - 1));
+            const Point position = arguments.box.point(imin(row, arguments.box.volume() - 1));
             rows[m][half] = halo + input.group_offset(work.group) + input.position_offset(position);
           }
         }
@@ -171,20 +171,20 @@ struct HaloConvolution {
     }
     const u32 start = shared_start() + sizeof(Destination);
     const int column = work.column + sums[0].first_column();
-    const int first = Config::banded
+    const int first = Config::toeplitz
                           ? 8 * column + work.group
                           : work.group * arguments.column_warps.value * kColumns + column;
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
       UNROLL for (int i = 0; i < sums[m].kSize; i += 2) {
         const int row = work.row + 16 * m + sums[m].row(sums[m].half(i));
-        const int place = first + sums[m].column_step(i) * (Config::banded ? 8 : 1);
+        const int place = first + sums[m].column_step(i) * (Config::toeplitz ? 8 : 1);
         const u32 address = start + row * arguments.staged_bytes + place * sizeof(Result);
         const float* pair = sums[m].values + i;
-        if constexpr (Config::banded) {
-          store_shared(address, Run<Result, 1>::rounding(pair));
-          store_shared(address + 8 * sizeof(Result), Run<Result, 1>::rounding(pair + 1));
+        if constexpr (Config::toeplitz) {
+          store_shared(address, PackedVector<Result, 1>::rounding(pair));
+          store_shared(address + 8 * sizeof(Result), PackedVector<Result, 1>::rounding(pair + 1));
         } else {
-          store_shared(address, Run<Result, 2>::rounding(pair));
+          store_shared(address, PackedVector<Result, 2>::rounding(pair));
         }
       }
     }
@@ -192,19 +192,20 @@ struct HaloConvolution {
 
   // A thread keeps to one run of channels. It loads those of several rows before it waits for any.
   static DEVICE void store(const Arguments& arguments, const Work& work) {
-    using Values = Run<Result, Config::stored_run>;
+    using Values = PackedVector<Result, Config::stored_vector>;
     constexpr int kAtOnce = 4;
     int row = thread_index();
-    const int place = arguments.staged_runs.take_remainder(row) * Config::stored_run;
-    const int step = arguments.staged_runs.quotient(kThreads);
+    const int place = arguments.staged_vectors.divmod(row) * Config::stored_vector;
+    const int step = arguments.staged_vectors.quotient(kThreads);
     const int group_in_block =
-        Config::banded ? place % 8 : arguments.column_warps.quotient(place / kColumns);
-    int column = Config::banded ? place / 8
-                                : place - group_in_block * arguments.column_warps.value * kColumns;
+        Config::toeplitz ? place % 8 : arguments.column_warps.quotient(place / kColumns);
+    int column = Config::toeplitz
+                     ? place / 8
+                     : place - group_in_block * arguments.column_warps.value * kColumns;
     column += work.first_column;
     const int group = work.region.group + group_in_block, groups = arguments.input.groups;
     const int group_results = arguments.group_results.value;
-    const int channel = group * group_results + arguments.group_results.take_remainder(column);
+    const int channel = group * group_results + arguments.group_results.divmod(column);
     if (row >= step || group >= groups || column >= arguments.fold.volume()) return;
 
     const Point fold = arguments.fold.point(column);
@@ -216,8 +217,7 @@ struct HaloConvolution {
       Destination to[kAtOnce];
       Values values[kAtOnce];
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        const u32 staged =
-            shared_start() + smaller(row + i * step, rows - 1) * arguments.staged_bytes;
+        const u32 staged = shared_start() + imin(row + i * step, rows - 1) * arguments.staged_bytes;
         to[i] = load_shared<Destination>(staged);
         values[i] = load_shared<Values>(staged + sizeof(Destination) + place * sizeof(Result));
       }
@@ -232,7 +232,7 @@ struct HaloConvolution {
   static DEVICE void run(const Arguments& arguments) {
     const Work work(arguments);
     // A warp past the last group repeats it, and its results are not stored.
-    const int group = smaller(work.region.group + work.group, arguments.input.groups - 1);
+    const int group = imin(work.region.group + work.group, arguments.input.groups - 1);
 
     Sums sums;
     multiply(arguments, work, group, sums);

@@ -5,11 +5,11 @@
 // phases by their remainder modulo the stride. Neighbouring positions then read neighbouring
 // pixels, and an address is the sum of a position's part and a tap's part.
 //
-// In a banded halo a unit is eight neighbouring pixels of one channel instead. A depthwise filter
-// then acts as a banded matrix.
+// In a Toeplitz halo a unit is eight neighbouring pixels of one channel instead. A depthwise filter
+// then acts as a Toeplitz matrix.
 #pragma once
 
-#include "common/run.cuh"
+#include "common/packed_vector.cuh"
 #include "common/tf32.cuh"
 
 // Three axes, from the innermost.
@@ -26,16 +26,15 @@ struct Point {
 };
 
 struct Extents {
-  Divisor of[3];
+  FastDivmod of[3];
 
   // Leaves in `number` what lies beyond the three axes.
   DEVICE Point take(int& number) const {
-    return {
-        {of[0].take_remainder(number), of[1].take_remainder(number), of[2].take_remainder(number)}};
+    return {{of[0].divmod(number), of[1].divmod(number), of[2].divmod(number)}};
   }
 
   DEVICE Point point(int number) const {
-    return {{of[0].take_remainder(number), of[1].take_remainder(number), number}};
+    return {{of[0].divmod(number), of[1].divmod(number), number}};
   }
 
   DEVICE int volume() const { return of[0].value * of[1].value * of[2].value; }
@@ -56,7 +55,7 @@ struct Region {
 
 // With WHOLE_UNITS, a group's channels fill whole units, which cp.async can then copy. A thread
 // loads THREAD_UNITS neighbouring units of one group.
-template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, int THREAD_UNITS, bool BANDED>
+template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, int THREAD_UNITS, bool TOEPLITZ>
 struct Halo {
   static constexpr int kUnitBytes = UNIT_BYTES, kUnitWords = UNIT_BYTES / 4;
   static constexpr int kUnitElements = UNIT_BYTES / sizeof(Element);
@@ -72,9 +71,9 @@ struct Halo {
   Global<Element> array;
   Axis axes[3];
   Extents pixels, taps;
-  Divisor column_stride;
-  Divisor group_units;    // In one pixel.
-  Divisor pixel_threads;  // That load one pixel, for all of the halo's groups.
+  FastDivmod column_stride;
+  FastDivmod group_units;    // In one pixel.
+  FastDivmod pixel_threads;  // That load one pixel, for all of the halo's groups.
   int groups, group_channels;
   int unit_step, pixel_step, line_step, slice_step, phase_step;  // In bytes.
 
@@ -87,8 +86,8 @@ struct Halo {
 
   // A window counts its units by tap, then by channel. Past its end, the last one repeats.
   DEVICE int unit_offset(int index) const {
-    index = smaller(index, taps.volume() * group_units.value - 1);
-    const int unit = group_units.take_remainder(index);
+    index = imin(index, taps.volume() * group_units.value - 1);
+    const int unit = group_units.divmod(index);
     Point pixel = taps.point(index);
     UNROLL for (int i = 0; i < 3; ++i) pixel.at[i] *= axes[i].dilation;
     return offset(pixel, unit);
@@ -107,7 +106,7 @@ struct Halo {
       const int first = region.position.at[i] * axis.stride + region.tap.at[i] * axis.dilation;
       origin.at[i] = axis.corner + first * axis.step;
     }
-    if constexpr (BANDED) {
+    if constexpr (TOEPLITZ) {
       load_transposed<THREADS>(start, region, origin);
     } else {
       load_units<THREADS>(start, region, origin);
@@ -121,7 +120,7 @@ struct Halo {
   };
 
   DEVICE int offset(Point pixel, int unit) const {
-    const int phase = column_stride.take_remainder(pixel.at[0]);
+    const int phase = column_stride.divmod(pixel.at[0]);
     return unit * unit_step + phase * phase_step + pixel.at[2] * slice_step +
            pixel.at[1] * line_step + pixel.at[0] * pixel_step;
   }
@@ -138,10 +137,10 @@ struct Halo {
   DEVICE void load_units(u32 start, const Region& region, const Point& origin) const {
     constexpr int kAtOnce = WHOLE_UNITS ? 1 : kUnitWords == 1 ? 6 : 4;
     int first = thread_index();
-    const int unit = pixel_threads.take_remainder(first) * THREAD_UNITS;
+    const int unit = pixel_threads.divmod(first) * THREAD_UNITS;
     const int step = pixel_threads.quotient(THREADS);
     int group = unit;
-    const int in_group = (region.unit + group_units.take_remainder(group)) * kUnitElements;
+    const int in_group = (region.unit + group_units.divmod(group)) * kUnitElements;
     group += region.group;
     const Cursor first_pixel(array, group * group_channels + in_group);
     const int pixel_bytes = groups * group_channels * sizeof(Element);
@@ -179,7 +178,8 @@ struct Halo {
     constexpr int kPerWord = 4 / sizeof(Element);
     Unit unit = {};
     UNROLL for (int i = 0; i < kUnitElements; ++i) {
-      const u32 bits = Run<Element, 1>::load(place, first + i, first + i < channels).words[0];
+      const u32 bits =
+          PackedVector<Element, 1>::load(place, first + i, first + i < channels).words[0];
       unit.at[i / kPerWord] |= bits << i % kPerWord * 16;
     }
     return unit;
@@ -192,10 +192,10 @@ struct Halo {
       const Point pixel = pixels.point(number);
       const Source from = source(region.image, origin, pixel);
       const Cursor first(array, i64(from.pixel) * groups + region.group);
-      Run<Element, 8> square[8];
+      PackedVector<Element, 8> square[8];
       UNROLL for (int i = 0; i < 8; ++i) {
         const bool exists = from.line_exists && is_below(from.column + i, axes[0].size);
-        square[i] = Run<Element, 8>::load(first.moved(i, 2 * groups), 0, exists);
+        square[i] = PackedVector<Element, 8>::load(first.moved(i, 2 * groups), 0, exists);
       }
       const u32 address = start + offset(pixel, 0);
       UNROLL for (int channel = 0; channel < 8; ++channel) {

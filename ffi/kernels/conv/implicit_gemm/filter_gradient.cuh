@@ -4,7 +4,7 @@
 // over pixels is split between thread blocks, whose float32 partial sums SumPartials then adds.
 #pragma once
 
-#include "common/roles.cuh"
+#include "common/warp_specialisation.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
 #include "conv/implicit_gemm/tf32_product.cuh"
 #include "conv/implicit_gemm/windows.cuh"
@@ -16,7 +16,7 @@ struct FilterGradient {
   static constexpr int kTileBlocks = Config::warpgroups * kBlocks;
   static constexpr int kBlockRows = kPanelRowBytes / sizeof(Element);
   static constexpr int kPixels = Config::pixels, kChannels = Config::channels;
-  using Block = Roles<Config::warpgroups, Config::warpgroups == 2 ? 40 : 32>;
+  using Block = WarpSpecialisation<Config::warpgroups, Config::warpgroups == 2 ? 40 : 32>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -24,7 +24,7 @@ struct FilterGradient {
     TensorMap output_gradient;  // Axes: channels, pixels.
     Global<float> partials;     // (split, tap, channel, output)
     Windows<kRank> windows;
-    Divisor row_tiles, channel_tiles, group_tiles, tap_blocks;
+    FastDivmod row_tiles, channel_tiles, group_tiles, tap_blocks;
     int tiles, taps, steps, split_steps;
     int group_inputs, outputs;
   };
@@ -35,7 +35,7 @@ struct FilterGradient {
   struct Storage {
     InputTile inputs[kStages];
     GradientTile gradients[kStages];
-    Ring<kStages> ring;
+    Pipeline<kStages> pipeline;
   };
 
   struct Work {
@@ -43,47 +43,48 @@ struct FilterGradient {
     int first_step, steps;
 
     DEVICE Work(const Arguments& arguments, int tile) {
-      first_block = arguments.row_tiles.take_remainder(tile) * kTileBlocks;
-      group = arguments.channel_tiles.take_remainder(tile);
+      first_block = arguments.row_tiles.divmod(tile) * kTileBlocks;
+      group = arguments.channel_tiles.divmod(tile);
       output = group * kChannels;
-      arguments.group_tiles.take_remainder(group);
+      arguments.group_tiles.divmod(group);
       split = tile;
       first_step = split * arguments.split_steps;
-      steps = smaller(arguments.split_steps, arguments.steps - first_step);
+      steps = imin(arguments.split_steps, arguments.steps - first_step);
     }
   };
 
   // Each lane follows one block of rows.
-  static DEVICE void load(const Arguments& arguments, Storage& shared) {
+  static DEVICE void produce(const Arguments& arguments, Storage& shared) {
     const int lane = lane_index();
-    Slot<kStages> slot;
+    PipelineState<kStages> state;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       const Work work(arguments, tile);
       const int all_blocks = arguments.taps * arguments.tap_blocks.value;
-      const int blocks = smaller(kTileBlocks, all_blocks - work.first_block);
+      const int blocks = imin(kTileBlocks, all_blocks - work.first_block);
       int tap_index = work.first_block + lane;
-      const int channel = work.group * arguments.group_inputs +
-                          arguments.tap_blocks.take_remainder(tap_index) * kBlockRows;
+      const int channel =
+          work.group * arguments.group_inputs + arguments.tap_blocks.divmod(tap_index) * kBlockRows;
       const auto tap = arguments.windows.tap(tap_index);
 
       NO_UNROLL for (int step = 0; step < work.steps; ++step) {
         const int pixel = (work.first_step + step) * kPixels;
         const auto corner = arguments.windows.corner(pixel);
-        const u32 barrier = shared.ring.barrier(slot);
-        shared.ring.acquire(slot);
+        const u32 barrier = shared.pipeline.full_barrier(state);
+        shared.pipeline.producer_acquire(state);
         if (elect()) {
-          shared.ring.expect(slot, blocks * InputTile::kPanelBytes + GradientTile::kBytes);
+          shared.pipeline.producer_expect(state,
+                                          blocks * InputTile::kPanelBytes + GradientTile::kBytes);
           UNROLL for (int i = 0; i < GradientTile::kPanels; ++i) {
-            tma_load(shared.gradients[slot.stage()].panel(i), arguments.output_gradient, barrier,
+            tma_load(shared.gradients[state.stage()].panel(i), arguments.output_gradient, barrier,
                      work.output + i * kBlockRows, pixel, 0, 0);
           }
         }
         if (lane < blocks) {
-          tma_load_im2col(shared.inputs[slot.stage()].panel(lane), arguments.input, barrier,
+          tma_load_im2col(shared.inputs[state.stage()].panel(lane), arguments.input, barrier,
                           channel, corner.at, corner.image, tap.offset);
         }
         sync_warp();
-        slot.advance();
+        state.advance();
       }
     }
   }
@@ -92,7 +93,7 @@ struct FilterGradient {
   static DEVICE void store(const Arguments& arguments, const Work& work,
                            const Fragment<kChannels>& sums, int block, int first_row) {
     int tap = work.first_block + block;
-    const int first_channel = arguments.tap_blocks.take_remainder(tap) * kBlockRows + first_row;
+    const int first_channel = arguments.tap_blocks.divmod(tap) * kBlockRows + first_row;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int channel = first_channel + sums.row(half);
       if (tap >= arguments.taps || channel >= arguments.group_inputs) continue;
@@ -102,33 +103,33 @@ struct FilterGradient {
     }
   }
 
-  static DEVICE void compute(const Arguments& arguments, Storage& shared, int warp) {
+  static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int own_block = warp / 4 * kBlocks;
     auto inputs = [&](int stage, int i) { return shared.inputs[stage].columns(own_block + i); };
     auto gradients = [&](int stage, int) { return shared.gradients[stage].columns(); };
 
-    TileProduct<Element, kBlocks, kChannels, kStages> product;
+    Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       const Work work(arguments, tile);
-      product.template compute<kPixels>(shared.ring, work.steps, inputs, gradients);
+      mainloop.template run<kPixels>(shared.pipeline, work.steps, inputs, gradients);
       UNROLL for (int i = 0; i < kBlocks; ++i) {
-        store(arguments, work, product.sums[i], own_block + i, warp % 4 * 16);
+        store(arguments, work, mainloop.sums[i], own_block + i, warp % 4 * 16);
       }
     }
   }
 
   // Each warp takes one block of rows.
-  static DEVICE void compute_tf32(const Arguments& arguments, Storage& shared, int warp) {
+  static DEVICE void consume_tf32(const Arguments& arguments, Storage& shared, int warp) {
     static_assert(kBlocks == 4);
-    Slot<kStages> slot;
+    PipelineState<kStages> state;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       const Work work(arguments, tile);
       Fragment<kChannels> sums[2] = {};
-      NO_UNROLL for (int step = 0; step < work.steps; ++step, slot.advance()) {
-        shared.ring.wait(slot);
-        add_tf32_product<kPixels>(sums, shared.inputs[slot.stage()], warp,
-                                  shared.gradients[slot.stage()]);
-        shared.ring.release_after_loads(slot);
+      NO_UNROLL for (int step = 0; step < work.steps; ++step, state.advance()) {
+        shared.pipeline.consumer_wait(state);
+        add_tf32_product<kPixels>(sums, shared.inputs[state.stage()], warp,
+                                  shared.gradients[state.stage()]);
+        shared.pipeline.consumer_release_after_loads(state);
       }
       UNROLL for (int i = 0; i < 2; ++i) store(arguments, work, sums[i], warp, 16 * i);
     }
@@ -136,14 +137,14 @@ struct FilterGradient {
 
   static DEVICE void run(const Arguments& arguments) {
     Storage& shared = shared_storage<Storage>();
-    if (thread_index() == 0) shared.ring.initialise(1, Block::kComputeWarps);
+    if (thread_index() == 0) shared.pipeline.initialise(1, Block::kConsumerWarps);
     sync_block();
-    Block::run([&] { load(arguments, shared); },
+    Block::run([&] { produce(arguments, shared); },
                [&](int warp) {
                  if constexpr (is_same<Element, float>) {
-                   compute_tf32(arguments, shared, warp);
+                   consume_tf32(arguments, shared, warp);
                  } else {
-                   compute(arguments, shared, warp);
+                   consume(arguments, shared, warp);
                  }
                });
   }

@@ -5,9 +5,9 @@
 // With a stride it is launched once per phase, on that phase's taps and pixels.
 #pragma once
 
-#include "common/outbox.cuh"
-#include "common/roles.cuh"
-#include "common/run.cuh"
+#include "common/packed_vector.cuh"
+#include "common/staging.cuh"
+#include "common/warp_specialisation.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
 #include "conv/implicit_gemm/windows.cuh"
 
@@ -20,7 +20,7 @@ struct ImplicitGemm {
   static constexpr int kDepth = kPanelRowBytes / sizeof(Element);
   // If not zero, a tile has this many steps, and a block loads its slice of the filter only once.
   static constexpr int kHeldSteps = Config::held_steps;
-  using Block = Roles<2, 40>;
+  using Block = WarpSpecialisation<2, 40>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -31,7 +31,7 @@ struct ImplicitGemm {
     Global<float> bias;
     Windows<kRank> windows;
     Placement<kRank> filter_taps, output_pixels;
-    Divisor channel_tiles, group_tiles;
+    FastDivmod channel_tiles, group_tiles;
     int tiles, pixels, taps;
     int group_inputs;  // Channels summed over.
     int outputs;       // Channels of the result.
@@ -43,20 +43,20 @@ struct ImplicitGemm {
   struct Storage {
     InputTile inputs[kStages];
     FilterTile filters[kHeldSteps ? kHeldSteps : kStages];
-    Outbox<Config::outbox_panels> outboxes[Block::kComputeWarps];
-    Ring<kStages> ring;
+    EpilogueStaging<Config::staging_panels> staging[Block::kConsumerWarps];
+    Pipeline<kStages> pipeline;
 
     DEVICE FilterTile& filter(int stage, int step) { return filters[kHeldSteps ? step : stage]; }
   };
 
-  static DEVICE void load(const Arguments& arguments, Storage& shared) {
+  static DEVICE void produce(const Arguments& arguments, Storage& shared) {
     const auto& windows = arguments.windows;
-    Slot<kStages> slot;
+    PipelineState<kStages> state;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       int pixel_tile = tile;
-      int group = arguments.channel_tiles.take_remainder(pixel_tile);
+      int group = arguments.channel_tiles.divmod(pixel_tile);
       const int output = group * kChannels;
-      const int output_in_group = arguments.group_tiles.take_remainder(group) * kChannels;
+      const int output_in_group = arguments.group_tiles.divmod(group) * kChannels;
       const auto corner = windows.corner(pixel_tile * kPixels);
       const bool with_filter = !kHeldSteps || tile == block_index();
       const int bytes = InputTile::kBytes + with_filter * FilterTile::kBytes;
@@ -68,24 +68,24 @@ struct ImplicitGemm {
         NO_UNROLL for (int index = 0; index < arguments.taps; ++index) {
           const auto tap = windows.tap(index);
           const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
-          shared.ring.acquire(slot);
-          const u32 barrier = shared.ring.expect(slot, bytes);
-          tma_load_im2col(shared.inputs[slot.stage()].panel(0), arguments.input, barrier, input,
+          shared.pipeline.producer_acquire(state);
+          const u32 barrier = shared.pipeline.producer_expect(state, bytes);
+          tma_load_im2col(shared.inputs[state.stage()].panel(0), arguments.input, barrier, input,
                           corner.at, corner.image, tap.offset);
           // Either way round, the filter tile is a run of boxes of 64 rows.
-          FilterTile& filter = shared.filter(slot.stage(), step++);
+          FilterTile& filter = shared.filter(state.stage(), step++);
           UNROLL for (int i = 0; with_filter && i < kChannels; i += kPanel) {
             tma_load(filter.panel(0, i), arguments.filter, barrier,
                      kTransposed ? input : output + i, kTransposed ? output_in_group + i : channel,
                      filter_tap, 0);
           }
-          slot.advance();
+          state.advance();
         }
       }
     }
   }
 
-  static DEVICE void compute(const Arguments& arguments, Storage& shared, int warp) {
+  static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int first_row = warp / 4 * kBlocks * 64;
     const int steps = arguments.taps * ceil_div(arguments.group_inputs, kDepth);
     auto inputs = [&](int stage, int i) { return shared.inputs[stage].rows(first_row + 64 * i); };
@@ -97,23 +97,23 @@ struct ImplicitGemm {
       }
     };
 
-    TileProduct<Element, kBlocks, kChannels, kStages> product;
+    Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
     int next_panel = 0;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
-      product.template compute<kPanel>(shared.ring, steps, inputs, filter);
+      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter);
 
       int pixel_tile = tile;
-      const int channel = arguments.channel_tiles.take_remainder(pixel_tile) * kChannels;
-      if (arguments.bias) add_bias(arguments, product.sums, channel);
+      const int channel = arguments.channel_tiles.divmod(pixel_tile) * kChannels;
+      if (arguments.bias) add_bias(arguments, mainloop.sums, channel);
       UNROLL for (int i = 0; i < kBlocks; ++i) {
         const int pixel = pixel_tile * kPixels + first_row + 64 * i + warp % 4 * 16;
         if constexpr (Config::float32_output) {
-          store_float32(arguments, product.sums[i], pixel, channel);
+          store_float32(arguments, mainloop.sums[i], pixel, channel);
         } else if constexpr (Config::scattered) {
-          scatter(arguments, shared.outboxes[warp].panels[0], product.sums[i], pixel, channel);
+          scatter(arguments, shared.staging[warp].panels[0], mainloop.sums[i], pixel, channel);
         } else {
-          shared.outboxes[warp].template send<Element>(
-              product.sums[i], next_panel, [&](u32 from, int column) {
+          shared.staging[warp].template send<Element>(
+              mainloop.sums[i], next_panel, [&](u32 from, int column) {
                 tma_store(arguments.output_tiles, from, channel + column, pixel, 0, 0);
               });
         }
@@ -126,7 +126,7 @@ struct ImplicitGemm {
                               int channel) {
     UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
       const int own = channel + sums[0].first_column() + sums[0].column_step(i);
-      const auto bias = Run<float, 2>::load(arguments.bias, own, own < arguments.outputs);
+      const auto bias = PackedVector<float, 2>::load(arguments.bias, own, own < arguments.outputs);
       UNROLL for (int j = 0; j < 4 * kBlocks; ++j) sums[j / 4][i + j % 4] += bias[j % 2];
     }
   }
@@ -175,13 +175,13 @@ struct ImplicitGemm {
     if (thread_index() == 0) {
       prefetch_tensor_map(arguments.input);
       prefetch_tensor_map(arguments.filter);
-      shared.ring.initialise(1, Block::kComputeWarps);
+      shared.pipeline.initialise(1, Block::kConsumerWarps);
     }
     sync_block();
     Block::run(
         [&] {
-          if (elect()) load(arguments, shared);
+          if (elect()) produce(arguments, shared);
         },
-        [&](int warp) { compute(arguments, shared, warp); });
+        [&](int warp) { consume(arguments, shared, warp); });
   }
 };

@@ -1,32 +1,31 @@
 // The matrix product inside every implicit GEMM: one tile, summed over stages as they arrive.
 #pragma once
 
-#include "common/multiply.cuh"
-#include "common/ring.cuh"
+#include "common/gemm.cuh"
+#include "common/pipeline.cuh"
 
 // A warpgroup's BLOCKS x 64 rows of the tile.
 template <class Element, int BLOCKS, int COLUMNS, int STAGES>
-struct TileProduct {
-  Slot<STAGES> slot;
+struct Mainloop {
+  PipelineState<STAGES> state;
   Fragment<COLUMNS> sums[BLOCKS];
 
   // left(stage, block) and right(stage, step) give a step's operands, which are DEPTH deep.
   template <int DEPTH, class Left, class Right>
-  DEVICE void compute(Ring<STAGES>& ring, int steps, Left left, Right right) {
+  DEVICE void run(Pipeline<STAGES>& pipeline, int steps, Left left, Right right) {
     NO_UNROLL for (int step = 0; step < steps; ++step) {
-      ring.wait(slot);
-      begin_products();
+      pipeline.consumer_wait(state);
+      wgmma_fence();
       UNROLL for (int i = 0; i < BLOCKS; ++i) {
-        multiply<Element, DEPTH>(sums[i], left(slot.stage(), i), right(slot.stage(), step),
-                                 step > 0);
+        gemm<Element, DEPTH>(sums[i], left(state.stage(), i), right(state.stage(), step), step > 0);
       }
-      commit_products();
-      finish_products<1>();
-      if (step > 0) ring.release(slot.previous());
-      slot.advance();
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) pipeline.consumer_release(state.previous());
+      state.advance();
     }
-    finish_products<0>();
+    wgmma_wait<0>();
     UNROLL for (int i = 0; i < BLOCKS; ++i) sums[i].pin();
-    ring.release(slot.previous());
+    pipeline.consumer_release(state.previous());
   }
 };

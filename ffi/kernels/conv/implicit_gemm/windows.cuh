@@ -4,8 +4,8 @@
 #include "common/tile.cuh"
 
 struct Axis {
-  Divisor positions;  // Of the window.
-  Divisor taps;
+  FastDivmod positions;  // Of the window.
+  FastDivmod taps;
   int corner;  // Of the first window. Negative where the input is padded.
   int stride, dilation;
 };
@@ -27,7 +27,7 @@ struct Windows {
   DEVICE Corner corner(int pixel) const {
     Corner result;
     UNROLL for (int i = 0; i < RANK; ++i) {
-      result.at[i] = axes[i].corner + axes[i].positions.take_remainder(pixel) * axes[i].stride;
+      result.at[i] = axes[i].corner + axes[i].positions.divmod(pixel) * axes[i].stride;
     }
     result.image = pixel;
     return result;
@@ -36,7 +36,7 @@ struct Windows {
   DEVICE Tap tap(int index) const {
     Tap result;
     UNROLL for (int i = 0; i < RANK; ++i) {
-      result.offset[i] = axes[i].taps.take_remainder(index) * axes[i].dilation;
+      result.offset[i] = axes[i].taps.divmod(index) * axes[i].dilation;
     }
     return result;
   }
@@ -49,10 +49,10 @@ struct Placement {
   int steps[RANK];
   int outer_step;
 
-  DEVICE int of(int index, const Windows<RANK>& windows, Divisor Axis::* extent) const {
+  DEVICE int of(int index, const Windows<RANK>& windows, FastDivmod Axis::* extent) const {
     int place = first;
     UNROLL for (int i = 0; i < RANK; ++i) {
-      place += (windows.axes[i].*extent).take_remainder(index) * steps[i];
+      place += (windows.axes[i].*extent).divmod(index) * steps[i];
     }
     return place + index * outer_step;
   }

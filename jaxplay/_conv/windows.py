@@ -9,7 +9,7 @@ from jaxplay._runtime.integers import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
-class Walk:
+class WindowAxis:
     """Windows along one axis. Window `i` reads `corner + i * stride + j * dilation` at tap `j`."""
 
     size: int  # Of the array that is read.
@@ -31,22 +31,22 @@ class Walk:
         return self.corner + (self.positions - 1) * self.stride - (self.size - 1)
 
 
-Walks = tuple[Walk, ...]
+Windows = tuple[WindowAxis, ...]
 
 
-def walks_of(problem: Problem) -> list[Walks]:
+def windows_of(problem: Problem) -> list[Windows]:
     """One entry per launch. The input gradient has one for each phase that any tap reaches."""
     if problem.role == Role.INPUT:
         return list(itertools.product(*map(phases, problem.axes)))
     return [tuple(map(forward, problem.axes))]
 
 
-def forward(axis: Axis) -> Walk:
+def forward(axis: Axis) -> WindowAxis:
     stride = axis.stride if axis.positions > 1 else 1
-    return Walk(axis.size, axis.positions, axis.taps, -axis.padding[0], stride, axis.dilation)
+    return WindowAxis(axis.size, axis.positions, axis.taps, -axis.padding[0], stride, axis.dilation)
 
 
-def phases(axis: Axis) -> list[Walk]:
+def phases(axis: Axis) -> list[WindowAxis]:
     """Input positions with one remainder modulo the stride hear from the same taps."""
     common = math.gcd(axis.stride, axis.dilation)
     tap_step = axis.stride // common
@@ -55,7 +55,7 @@ def phases(axis: Axis) -> list[Walk]:
         back, remainder = divmod(last_tap * axis.dilation - axis.padding[0], axis.stride)
         if remainder < axis.size:
             found.append(
-                Walk(
+                WindowAxis(
                     size=axis.positions,
                     positions=ceil_div(axis.size - remainder, axis.stride),
                     taps=last_tap // tap_step + 1,

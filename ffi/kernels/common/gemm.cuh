@@ -6,7 +6,7 @@
 
 // d = a b, or d += a b, with both operands in shared memory.
 template <class Element, int DEPTH, int N, bool TA, int PA, bool TB, int PB>
-DEVICE void multiply(Fragment<N>& d, Operand<TA, PA> a, Operand<TB, PB> b, bool add) {
+DEVICE void gemm(Fragment<N>& d, Operand<TA, PA> a, Operand<TB, PB> b, bool add) {
   constexpr int kFirst = N <= 256 ? N : 192;  // One instruction covers 256 columns at most.
   UNROLL for (int k = 0; k < DEPTH; k += 16) {
     wgmma<Element, kFirst, TA, TB>(d.values, a.descriptor(k), b.descriptor(k), add || k > 0);
@@ -19,24 +19,22 @@ DEVICE void multiply(Fragment<N>& d, Operand<TA, PA> a, Operand<TB, PB> b, bool 
 
 // The same with `a` in registers.
 template <class Element, int DEPTH, int N, bool TB, int PB>
-DEVICE void multiply(Fragment<N>& d, const PackedFragment<DEPTH>& a, Operand<TB, PB> b, bool add) {
+DEVICE void gemm(Fragment<N>& d, const PackedFragment<DEPTH>& a, Operand<TB, PB> b, bool add) {
   UNROLL for (int k = 0; k < DEPTH; k += 16) {
     wgmma<Element, N, TB>(d.values, a.pairs + k / 4, b.descriptor(k), add || k > 0);
   }
 }
 
 // Opens a group. Name the fragments that it reads and that ordinary code has written.
-template <class... Fragments>
-DEVICE void begin_products(Fragments&... inputs) {
-  (inputs.pin(), ...);
+template <class First, class... Others>
+DEVICE void wgmma_fence(First& first, Others&... others) {
+  first.pin(), (others.pin(), ...);
   wgmma_fence();
 }
 
-DEVICE void commit_products() { wgmma_commit(); }
-
 // Waits for all but the newest PENDING groups. Name the fragments that become readable.
-template <int PENDING, class... Fragments>
-DEVICE void finish_products(Fragments&... results) {
+template <int PENDING, class First, class... Others>
+DEVICE void wgmma_wait(First& first, Others&... others) {
   wgmma_wait<PENDING>();
-  (results.pin(), ...);
+  first.pin(), (others.pin(), ...);
 }

@@ -22,7 +22,7 @@ DEVICE void wait_warp_stores() {
 }
 
 template <int PANELS>
-struct Outbox {
+struct EpilogueStaging {
   using Panel = Tile<16, kPanel>;
   Panel panels[PANELS];
 
@@ -35,7 +35,7 @@ struct Outbox {
       Panel& panel = panels[next];
       next = next + 1 == PANELS ? 0 : next + 1;
       wait_warp_stores<PANELS - 1>();
-      UNROLL for (int i = 0; i < smaller(kPanel, COLUMNS - column); i += 16) {
+      UNROLL for (int i = 0; i < imin(kPanel, COLUMNS - column); i += 16) {
         panel.write(fragment.template packed<Element, 16>(column + i), 0, i, lane);
       }
       store_from_warp([&] { store(panel.panel(0), column); });

@@ -4,7 +4,7 @@
 #include "common/warp.cuh"
 
 template <class Element, int COUNT>
-struct alignas(smaller(16, sizeof(Element) * COUNT)) Run {
+struct alignas(imin(16, sizeof(Element) * COUNT)) PackedVector {
   static constexpr int kBytes = sizeof(Element) * COUNT;
   Either<kBytes == 2, u16, u32> words[ceil_div(kBytes, 4)];
 
@@ -16,8 +16,8 @@ struct alignas(smaller(16, sizeof(Element) * COUNT)) Run {
     }
   }
 
-  static DEVICE Run rounding(const float* values) {
-    Run run;
+  static DEVICE PackedVector rounding(const float* values) {
+    PackedVector run;
     UNROLL for (int i = 0; i < ceil_div(kBytes, 4); ++i) {
       if constexpr (is_same<Element, float>) {
         run.words[i] = bits_of(values[i]);
@@ -30,7 +30,7 @@ struct alignas(smaller(16, sizeof(Element) * COUNT)) Run {
 
   // From a Global or a Cursor. What is not `present` is not read, and gives zeros.
   template <class Array>
-  static DEVICE Run load(const Array& array, i64 index, bool present = true) {
-    return present ? array.template load<Run>(index) : Run{};
+  static DEVICE PackedVector load(const Array& array, i64 index, bool present = true) {
+    return present ? array.template load<PackedVector>(index) : PackedVector{};
   }
 };

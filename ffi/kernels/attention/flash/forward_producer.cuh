@@ -3,18 +3,18 @@
 
 #include "attention/flash/schedule.cuh"
 #include "attention/softmax.cuh"
-#include "attention/walk.cuh"
-#include "common/ring.cuh"
+#include "attention/tile_iterator.cuh"
+#include "common/pipeline.cuh"
 
 // In decoding, a tile's rows are several heads of a few queries, and its keys may be split in
-// parts.
+// splits.
 template <class Element>
 struct Decoding {
   Global<Element> output;
   i64 batch_stride, head_stride, query_stride;
-  Global<float> partial_outputs;  // (batch, head, query, part, size). Absent with one part.
-  Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, part)
-  Divisor parts;
+  Global<float> partial_outputs;  // (batch, head, query, split, size). Absent with one split.
+  Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, split)
+  FastDivmod splits;
   int tile_queries;
   int value_size;
 
@@ -58,23 +58,23 @@ struct ForwardStorage {
   BiasBufferIf<Config, kKeys, false, kFetchesBias> bias[4 * Config::warpgroups];
   Shared<Work> work[kQueryStages];
   Shared<Band> band[kQueryStages];
-  Shared<int> parts[kQueryStages];
+  Shared<int> splits[kQueryStages];
   Shared<Step> steps[kStages];
   Shared<int> next_columns[kStages];
-  Ring<kQueryStages> query_ring;
-  Ring<kStages> key_ring, value_ring;
+  Pipeline<kQueryStages> query_pipeline;
+  Pipeline<kStages> key_pipeline, value_pipeline;
 };
 
 // One thread. Keys run a step ahead of values, which is the order of their use.
 template <class Config>
-struct ForwardLoader {
+struct ForwardProducer {
   using Storage = ForwardStorage<Config>;
   static constexpr bool kOnce = Config::decoding;  // Keys and values are not read again.
 
   const ForwardArguments<Config>& arguments;
   Storage& shared;
-  Slot<Config::query_stages> query_slot;
-  Slot<Config::stages> key_slot;
+  PipelineState<Config::query_stages> query_state;
+  PipelineState<Config::stages> key_state;
   struct {
     int batch, head, length, key = Work::kNone;
   } owed;
@@ -86,49 +86,49 @@ struct ForwardLoader {
       if (Config::query_stages == 1) load_owed_values();
     }
     load_owed_values();
-    shared.query_ring.acquire(query_slot);
-    shared.work[query_slot.stage()].store({0, 0, Work::kNone, 0});
-    shared.query_ring.expect(query_slot, 0);
+    shared.query_pipeline.producer_acquire(query_state);
+    shared.work[query_state.stage()].store({0, 0, Work::kNone, 0});
+    shared.query_pipeline.producer_expect(query_state, 0);
   }
 
   DEVICE void load_tile(TileIndex index) {
     const auto& problem = arguments.problem;
-    int height = Storage::kQueries, packed = 1, part = 0, parts = 1;
+    int height = Storage::kQueries, packed = 1, split = 0, splits = 1;
     if constexpr (Config::decoding) {
       height = arguments.decoding.tile_queries;
       packed = problem.packed_heads.value;
-      parts = arguments.decoding.parts.value;
-      part = arguments.decoding.parts.take_remainder(index.rank);
+      splits = arguments.decoding.splits.value;
+      split = arguments.decoding.splits.divmod(index.rank);
     }
     const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
     const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
-    Walk<Config, Config::keys> walk(problem, problem.band.at(batch, head), batch, index.head, query,
-                                    height, 1, part, parts);
-    walk.ignore_rows_from(problem.queries);
+    TileIterator<Config, Config::keys> tiles(problem, problem.band.at(batch, head), batch,
+                                             index.head, query, height, 1, split, splits);
+    tiles.ignore_rows_from(problem.queries);
 
-    const int stage = query_slot.stage();
-    shared.query_ring.acquire(query_slot);
+    const int stage = query_state.stage();
+    shared.query_pipeline.producer_acquire(query_state);
     shared.work[stage].store({batch, head, query, problem.scale.at(batch, head)});
-    shared.band[stage].store(walk.band);
-    if constexpr (Config::decoding) shared.parts[stage].store(part);
+    shared.band[stage].store(tiles.band);
+    if constexpr (Config::decoding) shared.splits[stage].store(split);
     const int bytes = Storage::QueryTile::kPanels * height * packed * kPanelRowBytes;
-    const u32 barrier = shared.query_ring.expect(query_slot, bytes);
+    const u32 barrier = shared.query_pipeline.producer_expect(query_state, bytes);
     shared.rows[stage].queries.load(arguments.query, barrier, 0, head, query, batch);
-    query_slot.advance();
+    query_state.advance();
 
     Step step;
     NO_UNROLL do {
-      step = walk.next();
-      const u32 barrier = load_keys(batch, key_head, step, walk.column());
+      step = tiles.next();
+      const u32 barrier = load_keys(batch, key_head, step, tiles.column());
       if constexpr (Storage::kStagesBias) {
         const auto& bias = problem.bias;
-        shared.bias_tiles[key_slot.stage()].load(arguments.bias, barrier, step.column, query,
-                                                 bias.head_stride ? head : 0,
-                                                 bias.own_batch(batch));
+        shared.bias_tiles[key_state.stage()].load(arguments.bias, barrier, step.column, query,
+                                                  bias.head_stride ? head : 0,
+                                                  bias.own_batch(batch));
       }
       load_owed_values();
-      owed = {batch, key_head, walk.band.columns, step.column};
-      key_slot.advance();
+      owed = {batch, key_head, tiles.band.columns, step.column};
+      key_state.advance();
     }
     while (!(step.flags & Step::kLast));
   }
@@ -136,11 +136,11 @@ struct ForwardLoader {
   DEVICE u32 load_keys(int batch, int head, Step step, int next_column) {
     constexpr int kBytes =
         Storage::KeyTile::kBytes + Storage::kStagesBias * Storage::BiasTile::kBytes;
-    const int stage = key_slot.stage();
-    shared.key_ring.acquire(key_slot);
+    const int stage = key_state.stage();
+    shared.key_pipeline.producer_acquire(key_state);
     shared.steps[stage].store(step);
     if constexpr (Storage::kFetchesBias) shared.next_columns[stage].store(next_column);
-    const u32 barrier = shared.key_ring.expect(key_slot, kBytes);
+    const u32 barrier = shared.key_pipeline.producer_expect(key_state, kBytes);
     shared.keys[stage].template load<kOnce>(arguments.key, barrier, 0, head, step.column, batch);
     return barrier;
   }
@@ -148,10 +148,10 @@ struct ForwardLoader {
   // The masks remove whatever a key past the length holds, but not a NaN in its value.
   DEVICE void load_owed_values() {
     if (owed.key == Work::kNone) return;
-    const auto slot = key_slot.previous();
-    shared.value_ring.acquire(slot);
-    const u32 barrier = shared.value_ring.expect(slot, Storage::ValueTile::kBytes);
-    load_positions<Config::ragged, kOnce>(shared.values[slot.stage()], arguments.value, barrier,
+    const auto state = key_state.previous();
+    shared.value_pipeline.producer_acquire(state);
+    const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
+    load_positions<Config::ragged, kOnce>(shared.values[state.stage()], arguments.value, barrier,
                                           owed.batch, owed.head, owed.key, owed.length);
     owed.key = Work::kNone;
   }

@@ -4,7 +4,7 @@
 // the dilation. Each lattice point is then loaded once, and serves every window that holds it.
 #pragma once
 
-#include "common/run.cuh"
+#include "common/packed_vector.cuh"
 
 // Where a tile stands on one axis.
 struct Place {
@@ -15,19 +15,19 @@ struct Place {
 
 // A strided input gradient has one phase for each set of taps. Other products have one in all.
 template <int PHASES>
-struct LatticeAxis {
+struct TileAxis {
   Place phases[PHASES];  // The first tile of each.
-  Divisor phase_count;
-  Divisor spread;  // So many tiles interleave.
-  Divisor tiles;
+  FastDivmod phase_count;
+  FastDivmod spread;  // So many tiles interleave.
+  FastDivmod tiles;
   int size, filter_taps, results;
   int stride, dilation, tap_step, result_step;
 
   // Takes this axis out of a tile's number.
   DEVICE Place take(int& tile, int length) const {
-    Place place = phases[PHASES == 1 ? 0 : phase_count.take_remainder(tile)];
-    int window = spread.take_remainder(tile);
-    window += tiles.take_remainder(tile) * length * spread.value;
+    Place place = phases[PHASES == 1 ? 0 : phase_count.divmod(tile)];
+    int window = spread.divmod(tile);
+    window += tiles.divmod(tile) * length * spread.value;
     place.corner += window * stride;
     place.result += window * result_step;
     return place;
@@ -43,13 +43,13 @@ struct LatticeAxis {
 
 // A tile is one result deep. Its taps go by in slabs, each small enough for registers.
 template <class Config>
-struct Lattice {
+struct ThreadTile {
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::channels, kWidth = Config::width;
   static constexpr int kHeight = Config::height, kTapsX = Config::taps_x, kTapsY = Config::taps_y;
-  using Values = Run<Element, kChannels>;
+  using Values = PackedVector<Element, kChannels>;
 
-  LatticeAxis<Config::phases> x, y, z;
+  TileAxis<Config::phases> x, y, z;
   int read_channels, result_channels;
 
   struct Tile {

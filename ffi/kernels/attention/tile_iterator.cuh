@@ -12,7 +12,7 @@ struct alignas(8) Step {
 // Goes from the last column to the first, so that blocks close in time find each other's tiles in
 // the L2 cache. There is always one step, if only to give zeros.
 template <class Config, int WIDTH>
-struct Walk {
+struct TileIterator {
   static constexpr bool kHasArrays = Config::has_mask || Config::has_segments;
 
   const Matrices<TileStates>& states;
@@ -24,22 +24,22 @@ struct Walk {
   int tile, member;  // Of the next step.
   int first_flag = Step::kFirst;
 
-  // With `parts`, walks only one of that many shares of the band.
-  DEVICE Walk(const Problem<Config>& problem, Band band, int batch, int head, int row, int height,
-              int members = 1, int part = 0, int parts = 1)
+  // With `splits`, walks only one of that many shares of the band.
+  DEVICE TileIterator(const Problem<Config>& problem, Band band, int batch, int head, int row,
+                      int height, int members = 1, int split = 0, int splits = 1)
       : states(problem.tile_states), band(band), row(row), height(height), members(members) {
     if constexpr (kHasArrays) row_of_states = states.row_start(batch, head, row / height);
     const Range seen = band.visible_columns(row, height);
     const int first = seen.begin / WIDTH;
     const int count = seen.begin < seen.end ? ceil_div(seen.end, WIDTH) - first : 0;
-    begin = first + count * part / parts;
-    tile = visible_below(first + count * (part + 1) / parts);
+    begin = first + count * split / splits;
+    tile = visible_below(first + count * (split + 1) / splits);
     member = members - 1;
     if (tile < begin) begin = tile = member = this->band.rows = 0;
   }
 
   // For a kernel that drops these rows' results, so that they need no mask.
-  DEVICE void ignore_rows_from(int end) { height = smaller(height, end - row); }
+  DEVICE void ignore_rows_from(int end) { height = imin(height, end - row); }
 
   DEVICE int column() const { return tile * WIDTH; }
 

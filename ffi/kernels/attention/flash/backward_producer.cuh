@@ -5,8 +5,8 @@
 #include "attention/flash/gradient_layout.cuh"
 #include "attention/flash/schedule.cuh"
 #include "attention/score_gradients.cuh"
-#include "common/outbox.cuh"
-#include "common/ring.cuh"
+#include "common/pipeline.cuh"
+#include "common/staging.cuh"
 
 template <class Config>
 struct BackwardArguments {
@@ -43,7 +43,7 @@ struct BackwardStorage {
   using ValueTile = Tile<kKeys, kValueTile>;
   using QueryTile = Tile<kQueries, kHeadTile>;
   using OutputTile = Tile<kQueries, kValueTile>;
-  static constexpr int kOutboxBytes = kWide ? 2048 : 4 * Layout::kWarpFloats;
+  static constexpr int kStagingBytes = kWide ? 2048 : 4 * Layout::kWarpFloats;
 
   KeyTile keys;
   ValueTile values;
@@ -51,29 +51,29 @@ struct BackwardStorage {
   OutputTile output_gradients[kStages];
   Tile<kQueries, kKeys> scores[2];  // Two stages of their gradient; if wide, it and the weights.
   union {
-    u8 query_gradient[kOutboxBytes];
-    Outbox<larger(kOutboxBytes / 2048, 1)> panels;
-  } outboxes[8];
+    u8 query_gradient[kStagingBytes];
+    EpilogueStaging<imax(kStagingBytes / 2048, 1)> panels;
+  } staging[8];
   float statistics[kStages][kStatistics];
   BiasBufferIf<Config, kOwnQueries, true> bias[8];
   Shared<Work> work;
   Shared<Band> band;
   Shared<Visit> visits[kStages];
   Shared<Step> steps[kStages];
-  Ring<1> key_ring;
-  Ring<kStages> query_ring;
-  Ring<kScoreStages> score_ring;
+  Pipeline<1> key_pipeline;
+  Pipeline<kStages> query_pipeline;
+  Pipeline<kScoreStages> score_pipeline;
 };
 
 template <class Config>
-struct BackwardLoader {
+struct BackwardProducer {
   using Storage = BackwardStorage<Config>;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
 
   const BackwardArguments<Config>& arguments;
   Storage& shared;
-  Slot<1> key_slot;
-  Slot<Config::stages> query_slot;
+  PipelineState<1> key_state;
+  PipelineState<Config::stages> query_state;
 
   DEVICE void run() {
     const Schedule& schedule = arguments.schedule;
@@ -81,56 +81,58 @@ struct BackwardLoader {
          tile = schedule.after<Config::ordered>(tile)) {
       load_tile(schedule.locate(tile));
     }
-    shared.key_ring.acquire(key_slot);
+    shared.key_pipeline.producer_acquire(key_state);
     shared.work.store({0, 0, Work::kNone, 0});
-    shared.key_ring.expect(key_slot, 0);
+    shared.key_pipeline.producer_expect(key_state, 0);
   }
 
   // The first queries go out before the keys, whose stage frees up later.
   DEVICE void load_tile(TileIndex index) {
     const auto& problem = arguments.problem;
     const int batch = index.batch, first_head = index.head * problem.group;
-    Walk<Config, kQueries> walk(problem, problem.band.at(batch, first_head).transposed(), batch,
-                                index.head, index.rank * kKeys, kKeys, problem.group);
+    TileIterator<Config, kQueries> tiles(problem, problem.band.at(batch, first_head).transposed(),
+                                         batch, index.head, index.rank * kKeys, kKeys,
+                                         problem.group);
     Step step;
     NO_UNROLL do {
-      const int head = first_head + walk.member;
-      step = walk.next();
+      const int head = first_head + tiles.member;
+      step = tiles.next();
       const int scratch_tile =
           (batch * problem.heads + head) * ceil_div(problem.queries, kQueries) +
           step.column / kQueries;
-      load_queries(batch, step, {scratch_tile, head, first_head + walk.member, walk.column()},
-                   walk.band.columns);
+      load_queries(batch, step, {scratch_tile, head, first_head + tiles.member, tiles.column()},
+                   tiles.band.columns);
       if (step.flags & Step::kFirst) {
-        load_keys({batch, index.head, walk.row, problem.scale.at(batch, first_head)}, walk.band);
+        load_keys({batch, index.head, tiles.row, problem.scale.at(batch, first_head)}, tiles.band);
       }
     }
     while (!(step.flags & Step::kLast));
   }
 
   DEVICE void load_keys(const Work& work, const Band& band) {
-    shared.key_ring.acquire(key_slot);
+    shared.key_pipeline.producer_acquire(key_state);
     shared.work.store(work);
     shared.band.store(band);
-    const u32 barrier = shared.key_ring.expect(key_slot, sizeof shared.keys + sizeof shared.values);
+    const u32 barrier =
+        shared.key_pipeline.producer_expect(key_state, sizeof shared.keys + sizeof shared.values);
     auto load = [&](auto& tile, const PositionsMap& map) {
       load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row,
                                      band.rows);
     };
     load(shared.keys, arguments.key);
     load(shared.values, arguments.value);
-    key_slot.advance();
+    key_state.advance();
   }
 
   DEVICE void load_queries(int batch, Step step, const Visit& visit, int length) {
     constexpr int kStatisticsBytes = sizeof shared.statistics[0];
     constexpr int kBytes =
         Storage::QueryTile::kBytes + Storage::OutputTile::kBytes + kStatisticsBytes;
-    const int stage = query_slot.stage();
-    shared.query_ring.acquire(query_slot);
+    const int stage = query_state.stage();
+    shared.query_pipeline.producer_acquire(query_state);
     shared.steps[stage].store(step);
     shared.visits[stage].store(visit);
-    const u32 barrier = shared.query_ring.expect(query_slot, kBytes);
+    const u32 barrier = shared.query_pipeline.producer_expect(query_state, kBytes);
     auto load = [&](auto& tile, const PositionsMap& map) {
       load_positions<Config::ragged>(tile, map, barrier, batch, visit.head, step.column, length);
     };
@@ -138,6 +140,6 @@ struct BackwardLoader {
     load(shared.output_gradients[stage], arguments.output_gradient);
     bulk_load(shared_address(shared.statistics + stage), arguments.statistics,
               i64(visit.scratch_tile) * Storage::kStatistics, kStatisticsBytes, barrier);
-    query_slot.advance();
+    query_state.advance();
   }
 };
