@@ -6,12 +6,12 @@ from jaxplay import backends
 from jaxplay._attention.api import dot_product_attention, scaled_dot_product_attention
 from jaxplay._conv.api import conv
 from jaxplay._conv.general import conv_general_dilated, conv_transpose
+from jaxplay._explain.explain import explain
 from jaxplay._precision.loss_scale import LossScale
 from jaxplay._precision.matmul import dot_general, matmul
 from jaxplay._precision.mode import get_math_mode, math_mode, set_math_mode
 from jaxplay._rewrite.accelerate import accelerate
 from jaxplay._rewrite.autocast import autocast, full_precision
-from jaxplay._rewrite.explain import explain
 from jaxplay._runtime.determinism import deterministic
 from jaxplay._runtime.extension import export_checks
 from jaxplay._runtime.select import BackendUnavailableError

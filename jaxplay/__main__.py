@@ -5,8 +5,7 @@ import functools
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -18,16 +17,20 @@ from jaxplay.backends import cuda
 _TOLERANCE = 5e-3
 
 
-def _attention(q: Any, k: Any, v: Any) -> Any:
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     weights = np.exp(np.einsum("btnh,bsnh->bnts", q, k) / q.shape[-1] ** 0.5)
     return np.einsum("bnts,bsnh->btnh", weights / weights.sum(-1, keepdims=True), v)
 
 
-def _conv(x: Any, w: Any) -> Any:
+def _conv(x: jax.Array, w: jax.Array) -> jax.Array:
     return np.einsum("bpct,tco->bpo", np.lib.stride_tricks.sliding_window_view(x, len(w), 1), w)
 
 
-def _error(ours: Callable[..., Any], exact: Callable[..., Any], shapes: list[Any]) -> float:
+def _error(
+    ours: Callable[..., jax.Array],
+    exact: Callable[..., jax.Array],
+    shapes: Sequence[tuple[int, ...]],
+) -> float:
     """Of the result, and of the slope that its gradients give along a random direction."""
     generator = np.random.default_rng(0)
     inputs = [generator.standard_normal(shape).astype(np.float16) for shape in shapes]
@@ -36,7 +39,7 @@ def _error(ours: Callable[..., Any], exact: Callable[..., Any], shapes: list[Any
     cotangent = generator.standard_normal(wanted.shape).astype(np.float16)
 
     @jax.jit
-    def both(*inputs: Any) -> Any:
+    def both(*inputs: jax.Array) -> object:
         result, pull_back = jax.vjp(ours, *inputs)
         return result, pull_back(cotangent)
 
@@ -52,7 +55,13 @@ def _error(ours: Callable[..., Any], exact: Callable[..., Any], shapes: list[Any
     return float(np.max(errors))
 
 
-def _check(operation: str, backend: str, function: Any, exact: Any, shapes: list[Any]) -> bool:
+def _check(
+    operation: str,
+    backend: str,
+    function: Callable[..., jax.Array],
+    exact: Callable[..., jax.Array],
+    shapes: Sequence[tuple[int, ...]],
+) -> bool:
     passed = True
     try:
         error = _error(functools.partial(function, implementation=backend), exact, shapes)

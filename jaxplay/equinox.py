@@ -32,15 +32,15 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         key: jax.Array | None = None,
         inference: bool | None = None,
         deterministic: bool | None = None,
-        process_heads: Callable[..., Any] | None = None,
+        process_heads: Callable[..., tuple[jax.Array, jax.Array, jax.Array]] | None = None,
     ) -> jax.Array:
-        def heads_of(projection: Any, x: jax.Array) -> jax.Array:
+        def heads_of(projection: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
             return jax.vmap(projection)(x).reshape(len(x), self.num_heads, -1)
 
         projections = (self.query_proj, self.key_proj, self.value_proj)
         heads = list(map(heads_of, projections, (query, key_, value)))
         if process_heads is not None:
-            before, heads = [x.shape for x in heads], process_heads(*heads)
+            before, heads = [x.shape for x in heads], list(process_heads(*heads))
             if (after := [x.shape for x in heads]) != before:
                 raise ValueError(f"process_heads must keep the shapes {before}; got {after}")
 
@@ -70,7 +70,7 @@ def swap_attention(model: _Model) -> _Model:
     >>> model = swap_attention(model)
     """
 
-    def is_stock(node: Any) -> bool:
+    def is_stock(node: object) -> bool:
         return type(node) is eqx.nn.MultiheadAttention
 
     def swapped(node: Any) -> Any:

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplay._attention import api, arguments, operands, reference, settings
+from jaxplay._attention import api, arguments, convert, settings
+from jaxplay._attention.backends import math
 from jaxplay._conv.general import conv_general_dilated
-from jaxplay._runtime.checks import to_device
 
 __all__ = ["attention_fn", "conv_general_dilated"]
 
@@ -35,7 +35,7 @@ def attention_fn(
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: jax.lax.PrecisionLike = None,
-    module: Any = None,
+    module: object = None,
     is_causal: bool = False,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
@@ -70,12 +70,13 @@ def attention_fn(
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_key=dropout_rng,
     )
-    spec, checked = dataclasses.replace(spec, shared_dropout=broadcast_dropout), to_device(checked)
+    spec = dataclasses.replace(spec, shared_dropout=broadcast_dropout)
+    arrays = arguments.on_device(checked)
     policy = settings.current_policy(None if module is None else "math", precision)
     if module is not None:
-        weights, _ = reference.weigh(operands.to_operands(spec, checked), spec, policy)
+        weights, _ = math.attention_weights(convert.to_operands(spec, arrays), spec, policy)
         _sow(module, weights.astype(dtype))
-    return api.attend(checked, spec, policy)
+    return api.attend(arrays, spec, policy)[0]
 
 
 def _sow(module: Any, weights: jax.Array) -> None:

@@ -31,7 +31,7 @@ def _release_from_every_lane():
     credits only that lane, and reports the other lanes' reads as races."""
     sources = kernel.headers()
     for old, new in [
-        (b"(empty + i), readers)", b"(empty + i), readers * kWarp)"),
+        (b"(empty + i), consumers)", b"(empty + i), consumers * kWarp)"),
         (b"arrive_as_warp(shared_address(empty", b"mbarrier_arrive(shared_address(empty"),
     ]:
         assert old in sources["common/pipeline.cuh"]

@@ -31,13 +31,18 @@ FAULTS = [  # In the order of faults.cuh.
 (X,) = normal([(16, 64)], np.float16)
 
 
+@dataclasses.dataclass(frozen=True)
+class Config:
+    fault: int
+
+
 def double(fault="none", shared_bytes=4096, **input_map):
     @jax.jit
     def run(x):
         plan = LaunchPlan(current_device())
         source, result = plan.operand(x), plan.result(x.shape, x.dtype)
         tile = TensorMap(result, (64, 16, 1, 1), (64, 64, 64), (64, 16, 1, 1))
-        config = (("fault", FAULTS.index(fault)),)
+        config = Config(FAULTS.index(fault))
         arguments = {
             "input_tile": dataclasses.replace(tile, buffer=source, **input_map),
             "output_tile": tile,

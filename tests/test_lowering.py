@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxplay
-from jaxplay._conv.implicit_gemm import tiles
+from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import compile, device, plan
 from jaxplay.backends import cuda
 from tests.conv.test_contract import CASES
@@ -42,6 +42,46 @@ def assert_compile_cleanly(kernels):
 def test_attention_kernels_have_no_spills_or_serialised_products(size, causal):
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=causal))
     assert_compile_cleanly(kernels_of(step, *[shaped(2, 512, 4, size)] * 3))
+
+
+# A few spills outside the mainloop cost nothing. More than this mean that a tile is too large.
+SPILL_BUDGET_BYTES = 96
+OPTIONS = {
+    "bias": lambda q: {"bias": q[:1, :, 0, :1].mT * q[:1, :, 0, :1]},
+    "float32 bias": lambda q: {"bias": (q[:1, :, 0, :1].mT * q[:1, :, 0, :1]).astype(np.float32)},
+    "cap": lambda q: {"logits_soft_cap": 30.0},
+    "dropout": lambda q: {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+    "mask": lambda q: {"mask": q[:1, :, 0, :1].mT > q[:1, :, 0, :1]},
+    "segments": lambda q: {"segment_ids": q[:, :, 0, 0].astype(int)},
+    "lengths": lambda q: {"key_value_seq_lengths": q[:, 0, 0, 0].astype(int)},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["bias"],
+        ["cap", "segments"],
+        ["dropout", "mask"],
+        ["float32 bias", "lengths"],
+        ["bias", "cap", "dropout"],
+    ],
+    ids="+".join,
+)
+def test_options_keep_within_the_spill_budget(names, backend, size):
+    def attend(q):
+        options = {key: value for name in names for key, value in OPTIONS[name](q).items()}
+        return jaxplay.dot_product_attention(q, q, q, implementation=backend, **options)
+
+    for kernel in kernels_of(training(attend), shaped(2, 512, 4, size)):
+        if hasattr(kernel.config, "options"):
+            _, report = compile.compile_kernel(kernel, (9, 0))
+            spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
+            assert spilled <= SPILL_BUDGET_BYTES, (kernel.config, report)
+            assert not re.search(r"C75\d\d|warning", report), (kernel.config, report)
 
 
 @pytest.mark.half_slow
@@ -179,7 +219,7 @@ def test_a_growing_cache_needs_no_kernel_but_those_of_decoding():
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
     kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, 64)) for n in range(12)))
-    assert sorted(kernel.template for kernel in kernels) == ["FlashForward", "FlashCombine"]
+    assert sorted(kernel.template for kernel in kernels) == ["Combine", "FlashDecode"]
 
 
 def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():

@@ -2,24 +2,81 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxplay._attention import cudnn, select
-from jaxplay._attention.arguments import Checked, check, check_heads_first
-from jaxplay._attention.operands import to_operands
+from jaxplay._attention import select
+from jaxplay._attention.arguments import Checked, check, check_heads_first, on_device
+from jaxplay._attention.backends import cudnn
+from jaxplay._attention.convert import to_operands
 from jaxplay._attention.primitive import attention
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Policy, Spec
-from jaxplay._runtime.checks import to_device
 from jaxplay._runtime.partition import shard_like
 from jaxplay._runtime.select import logger, warn_of_missing_tools
 
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `dot_product_attention`, for the overloads that type its result."""
+
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: Window
+    implementation: str | None
+    query_offset: ArrayLike | None
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    dropout_rate: float
+    dropout_key: ArrayLike | None
+    precision: jax.lax.PrecisionLike
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 
 
 def dot_product_attention(
@@ -43,7 +100,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attention, with the arguments of `jax.nn.dot_product_attention` and more.
 
     The order is: scale, soft cap, bias, masks, softmax, dropout. A query that sees no key gives
@@ -98,7 +155,8 @@ def dot_product_attention(
         dropout_key=dropout_key,
     )
     policy = current_policy(implementation, precision, return_residual)
-    return attend(to_device(checked), spec, policy)
+    output, log_sum_exp = attend(on_device(checked), spec, policy)
+    return output if log_sum_exp is None else (output, log_sum_exp)
 
 
 def scaled_dot_product_attention(
@@ -136,11 +194,14 @@ def scaled_dot_product_attention(
     spec, checked = check_heads_first(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, dropout_key
     )
-    return attend(to_device(checked), spec, current_policy())
+    return attend(on_device(checked), spec, current_policy())[0]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def attend(checked: Checked, spec: Spec, policy: Policy) -> Any:
+def attend(
+    checked: Checked[jax.Array], spec: Spec, policy: Policy
+) -> tuple[jax.Array, jax.Array | None]:
+    """The output, and the log-sum-exp if it is asked for."""
     x = to_operands(spec, checked).under(policy)
     choice = select.choose(policy, spec, x)
     backend = choice.require("attention")
@@ -158,7 +219,7 @@ def attend(checked: Checked, spec: Spec, policy: Policy) -> Any:
     rows = tuple(sharding.spec)[: x.query.ndim - 1]
     output = shard_like(output, sharding.update(spec=PartitionSpec(*rows, None)))
     if spec.heads_first:
-        return output[:, 0] if checked.query.ndim == 2 else jnp.swapaxes(output, -2, -3)
+        output = output[:, 0] if checked.query.ndim == 2 else jnp.swapaxes(output, -2, -3)
     if policy.returns_residual:
         return output, shard_like(log_sum_exp, sharding.update(spec=PartitionSpec(*rows)))
-    return output
+    return output, None

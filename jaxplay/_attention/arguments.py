@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +18,38 @@ from jaxplay._runtime.checks import (
     host_integers,
     is_integer,
     require_kind,
+    to_device,
 )
 
 # Positions are clamped to this, so that the sum of two fits in 32 bits.
 FAR = 2**30 - 1
 
 
-class Checked(NamedTuple):
+Array = TypeVar("Array", bound=Shaped, covariant=True)
+
+
+class Checked(NamedTuple, Generic[Array]):
     """The caller's arrays, each checked but not yet converted."""
 
-    query: Shaped
-    key: Shaped
-    value: Shaped
-    bias: Shaped = None
-    mask: Shaped = None
-    scale: Shaped = None
-    sinks: Shaped = None
-    query_lengths: Shaped = None
-    key_lengths: Shaped = None
-    left: Shaped = None
-    right: Shaped = None
-    offset: Shaped = None
-    segments: tuple[Shaped, Shaped] | None = None
-    dropout_key: Shaped = None
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None = None
+    mask: Array | None = None
+    scale: Array | None = None
+    sinks: Array | None = None
+    query_lengths: Array | None = None
+    key_lengths: Array | None = None
+    left: Array | None = None
+    right: Array | None = None
+    offset: Array | None = None
+    segments: tuple[Array, Array] | None = None
+    dropout_key: Array | None = None
+
+
+def on_device(checked: Checked[Shaped]) -> Checked[jax.Array]:
+    """For the arguments of a call, which are arrays and no mere descriptions."""
+    return cast(Checked[jax.Array], to_device(checked))
 
 
 class _Sizes(NamedTuple):
@@ -50,24 +60,24 @@ class _Sizes(NamedTuple):
 
 
 def check(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: object,
+    key: object,
+    value: object,
+    bias: object = None,
+    mask: object = None,
     *,
-    scale: Any = None,
-    is_causal: Any = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
-    local_window_size: Any = None,
-    query_offset: Any = None,
-    segment_ids: Any = None,
-    logits_soft_cap: Any = None,
-    sinks: Any = None,
-    dropout_rate: Any = 0.0,
-    dropout_key: Any = None,
-) -> tuple[Spec, Checked]:
+    scale: object = None,
+    is_causal: object = False,
+    query_seq_lengths: object = None,
+    key_value_seq_lengths: object = None,
+    local_window_size: object = None,
+    query_offset: object = None,
+    segment_ids: object = None,
+    logits_soft_cap: object = None,
+    sinks: object = None,
+    dropout_rate: object = 0.0,
+    dropout_key: object = None,
+) -> tuple[Spec, Checked[Shaped]]:
     """Checks the arguments of `dot_product_attention`, from shapes and types alone."""
     query, key, value = _check_inputs(query, key, value, heads_first=False)
     sizes = _Sizes(query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
@@ -108,22 +118,27 @@ def check(
     cap = _check_cap(logits_soft_cap, query)
     moving = any(each is not None for each in (left, right, offset))
     spec = Spec(
-        constant_scale, (lowest, highest), moving, has_lengths, cap, rate, heads_first=False
+        constant_scale,
+        bounds=(lowest, highest),
+        moving_band=moving,
+        has_lengths=has_lengths,
+        soft_cap=cap,
+        dropout_rate=rate,
     )
     return spec, checked
 
 
 def check_heads_first(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any,
-    dropout_p: Any,
-    is_causal: Any,
-    scale: Any,
-    enable_gqa: Any,
-    dropout_key: Any,
-) -> tuple[Spec, Checked]:
+    query: object,
+    key: object,
+    value: object,
+    attn_mask: object,
+    dropout_p: object,
+    is_causal: object,
+    scale: object,
+    enable_gqa: object,
+    dropout_key: object,
+) -> tuple[Spec, Checked[Shaped]]:
     """Checks the arguments of `scaled_dot_product_attention`."""
     query, key, value = _check_inputs(query, key, value, heads_first=True)
     batch = jnp.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
@@ -147,10 +162,10 @@ def check_heads_first(
     dropout_key = _check_key(dropout_key) if rate else None
     checked = Checked(query, key, value, bias, mask, scale, dropout_key=dropout_key)
     bounds = (None, 0 if causal else None)
-    return Spec(constant_scale, bounds, False, False, None, rate, heads_first=True), checked
+    return Spec(constant_scale, bounds, dropout_rate=rate, heads_first=True), checked
 
 
-def _check_inputs(query: Any, key: Any, value: Any, heads_first: bool) -> list[Shaped]:
+def _check_inputs(query: object, key: object, value: object, heads_first: bool) -> list[Shaped]:
     names = ("query", "key", "value")
     arrays = [as_shaped(name, x) for name, x in zip(names, (query, key, value))]
     layout = "(..., heads, length, size)" if heads_first else "(..., length, heads, size)"
@@ -196,7 +211,9 @@ def _require_broadcast(name: str, array: Shaped, target: tuple[int, ...], axes: 
         raise ValueError(f"{name} must broadcast to {axes} = {target}; got shape {array.shape}")
 
 
-def _check_scores(name: str, array: Any, kind: type, description: str, sizes: _Sizes) -> Shaped:
+def _check_scores(
+    name: str, array: object, kind: type, description: str, sizes: _Sizes
+) -> Shaped | None:
     if array is None:
         return None
     array = as_shaped(name, array)
@@ -211,7 +228,7 @@ def _check_scores(name: str, array: Any, kind: type, description: str, sizes: _S
     return array
 
 
-def _check_scale(scale: Any, query: Shaped) -> tuple[float, Shaped]:
+def _check_scale(scale: object, query: Shaped) -> tuple[float, Shaped | None]:
     """Returns a constant, and an array that overrides it."""
     head_size = query.shape[-1]
     if scale is None and jax.export.is_symbolic_dim(head_size):
@@ -228,7 +245,7 @@ def _check_scale(scale: Any, query: Shaped) -> tuple[float, Shaped]:
     return 1.0, scale
 
 
-def _check_cap(cap: Any, query: Shaped) -> float | None:
+def _check_cap(cap: object, query: Shaped) -> float | None:
     if cap is None:
         return None
     cap, limits = as_number("logits_soft_cap", cap), np.finfo(residual_type(query.dtype))
@@ -240,15 +257,15 @@ def _check_cap(cap: Any, query: Shaped) -> float | None:
     return cap if cap < float(limits.max) / 2**28 else None
 
 
-def _check_rate(name: str, rate: Any) -> float:
+def _check_rate(name: str, rate: object) -> float:
     rate = as_number(name, rate)
     if not 0 <= rate < 1:
         raise ValueError(f"{name} must be at least 0 and below 1; got {rate}")
     return rate
 
 
-def _check_key(key: Any) -> Shaped:
-    if hasattr(key, "dtype"):
+def _check_key(key: object) -> Shaped:
+    if isinstance(key, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
         typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
         if (typed and key.shape == ()) or (key.dtype == np.uint32 and len(key.shape) == 1):
             return key
@@ -256,7 +273,7 @@ def _check_key(key: Any) -> Shaped:
     raise ValueError(f"dropout needs one key from jax.random.key as dropout_key; got {key}")
 
 
-def _check_sinks(sinks: Any, sizes: _Sizes) -> Shaped:
+def _check_sinks(sinks: object, sizes: _Sizes) -> Shaped | None:
     if sinks is None:
         return None
     sinks = as_shaped("sinks", sinks)
@@ -266,7 +283,7 @@ def _check_sinks(sinks: Any, sizes: _Sizes) -> Shaped:
     return sinks
 
 
-def _check_positions(name: str, value: Any) -> Shaped:
+def _check_positions(name: str, value: object) -> Shaped:
     """Host integers are clamped before JAX can wrap them to 32 bits."""
     if (integers := host_integers(value)) is not None:
         value = np.asarray(np.clip(integers.astype(object), -FAR, FAR), np.int32)
@@ -275,7 +292,7 @@ def _check_positions(name: str, value: Any) -> Shaped:
     return array
 
 
-def _check_per_row(name: str, value: Any, sizes: _Sizes) -> Shaped:
+def _check_per_row(name: str, value: object, sizes: _Sizes) -> Shaped | None:
     if value is None:
         return None
     array = _check_positions(name, value)
@@ -284,7 +301,7 @@ def _check_per_row(name: str, value: Any, sizes: _Sizes) -> Shaped:
     return array
 
 
-def _check_window(window: Any) -> list[Shaped]:
+def _check_window(window: object) -> list[Shaped | None]:
     sides = window if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be an integer or (left, right); got {window!r}")
@@ -298,13 +315,14 @@ def _check_window(window: Any) -> list[Shaped]:
     return bounds
 
 
-def _check_segments(ids: Any, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
+def _check_segments(ids: object, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
     if ids is None:
         return None
-    is_pair = isinstance(ids, tuple) or (
+    pair: Sequence[object] = (ids, ids)
+    if isinstance(ids, tuple) or (
         isinstance(ids, list) and any(getattr(item, "shape", ()) for item in ids)
-    )
-    pair = tuple(ids) if is_pair else (ids, ids)
+    ):
+        pair = ids
     if len(pair) != 2:
         raise ValueError(f"segment_ids must be an array or a pair of them; got {len(pair)} items")
     arrays = [_as_ids(x) for x in pair]
@@ -319,7 +337,7 @@ def _check_segments(ids: Any, sizes: _Sizes) -> tuple[Shaped, Shaped] | None:
     return arrays[0], arrays[1]
 
 
-def _as_ids(ids: Any) -> Shaped:
+def _as_ids(ids: object) -> Shaped:
     """Host integers must not wrap, which would join segments."""
     if (integers := host_integers(ids)) is None:
         return as_shaped("segment_ids", ids)

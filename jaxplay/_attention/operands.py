@@ -1,88 +1,92 @@
-"""Brings checked arguments into the one form that the primitives take."""
+"""The arrays of an attention call, and what their axes mean."""
+
+import dataclasses
+import math
+from typing import Self
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxplay._attention.arguments import FAR, Checked
-from jaxplay._attention.spec import Operands, Spec, residual_type
+from jaxplay._attention.spec import Policy
+from jaxplay._runtime.operands import NamedArrays
+from jaxplay._runtime.partition import Labels
 
+MAIN = ("query", "key", "value")
 
-def to_operands(spec: Spec, x: Checked) -> Operands:
-    query, key, value = x[:3]
-    if spec.heads_first:
-        query, key, value = _to_length_first(query, key, value)
-    *batch, queries, heads, _ = query.shape
-
-    def with_rank(array: jax.Array | None, own_axes: int) -> jax.Array | None:
-        if array is None:
-            return None
-        return jnp.expand_dims(array, range(len(batch) + own_axes - array.ndim))
-
-    scale = None if x.scale is None else x.scale.astype(residual_type(query.dtype))
-    query_segments, key_segments = _common_ids(*x.segments) if x.segments else (None, None)
-    seeds = None
-    if x.dropout_key is not None:
-        masks = [1 if spec.shared_dropout else size for size in (*batch, heads)]
-        seeds = jax.random.bits(x.dropout_key, (*masks, 2), np.uint32)
-    return Operands(
-        query,
-        key,
-        value,
-        bias=with_rank(x.bias, 3),
-        mask=with_rank(x.mask, 3),
-        scale=with_rank(scale, 0),
-        sinks=with_rank(x.sinks, 1),
-        band=with_rank(_band(spec, x, queries, key.shape[-3]), 1),
-        query_segments=with_rank(query_segments, 1),
-        key_segments=with_rank(key_segments, 1),
-        seeds=seeds,
-    )
+# The axes that follow the batch axes. Work is split along the batch and along "heads".
+_AXES: dict[str, Labels] = {
+    "query": (None, "heads", None),  # (T, N, H)
+    "key": (None, "heads", None),  # (S, K, H)
+    "value": (None, "heads", None),  # (S, K, V)
+    "bias": ("heads", None, None),  # (N, T, S)
+    "mask": ("heads", None, None),  # (N, T, S)
+    "scale": (),
+    "sinks": ("heads",),
+    "band": (None,),  # (4,): the two lengths, then the least and the most of key - query
+    "query_segments": (None,),  # (T,)
+    "key_segments": (None,),  # (S,)
+    "seeds": ("heads", None),  # (N, 2)
+    "output": (None, "heads", None),  # (T, N, V)
+    "output_gradient": (None, "heads", None),
+    "log_sum_exp": (None, "heads"),  # (T, N)
+    "log_sum_exp_gradient": (None, "heads"),
+    "remainder": (None, "heads"),
+}
 
 
-def _to_length_first(*arrays: jax.Array) -> list[jax.Array]:
-    if arrays[0].ndim == 2:
-        return [x[:, None, :] for x in arrays]
-    batch = jnp.broadcast_shapes(*(x.shape[:-3] for x in arrays))
-    return [jnp.swapaxes(_broadcast_batch(x, batch), -2, -3) for x in arrays]
+def labels(name: str, rank: int, batch_rank: int) -> Labels:
+    """Of all an array's axes. One with another name is split along the batch alone."""
+    batch = tuple(f"batch{axis}" for axis in range(batch_rank))
+    return batch + _AXES.get(name, (None,) * (rank - batch_rank))
 
 
-def _broadcast_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    return x if x.shape[:-3] == batch else jnp.broadcast_to(x, (*batch, *x.shape[-3:]))
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    batch_shape: tuple[int, ...]
+    queries: int
+    heads: int
+    head_size: int
+    keys: int
+    key_heads: int
+    value_size: int
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def group(self) -> int:
+        """Query heads per key head."""
+        return self.heads // self.key_heads if self.key_heads != 0 else 1
 
 
-def _common_ids(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    dtype = np.int64 if 8 in (query_ids.dtype.itemsize, key_ids.dtype.itemsize) else np.int32
-    return query_ids.astype(dtype), key_ids.astype(dtype)
+class Operands(NamedArrays):
+    """All start with the same number of batch axes.
 
+    Outside query, key and value, any axis may have size one and is then shared.
+    """
 
-def _band(spec: Spec, x: Checked, queries: int, keys: int) -> jax.Array | None:
-    given = (x.query_lengths, x.key_lengths, x.left, x.right, x.offset)
-    if all(array is None for array in given):
-        return None
-    shapes = [() if array is None or array.shape == (1,) else array.shape for array in given]
-    shape = jnp.broadcast_shapes(*shapes)
+    @property
+    def query(self) -> jax.Array:
+        return self["query"]
 
-    def clamped(array: jax.Array | None, default: int) -> jax.Array:
-        if array is None:
-            return jnp.full(shape, default, np.int32)
-        limits = jnp.iinfo(array.dtype)
-        array = jnp.clip(array, max(-FAR, limits.min), min(FAR, limits.max)).astype(np.int32)
-        return jnp.broadcast_to(array[0] if array.shape == (1,) else array, shape)
+    @property
+    def key(self) -> jax.Array:
+        return self["key"]
 
-    offset = clamped(x.offset, 0)
-    least, most = spec.bounds
-    lowest, highest = clamped(None, -queries), clamped(None, keys)
-    if x.left is not None or least is not None:
-        lowest = offset - clamped(x.left, -(least or 0))
-    if x.right is not None or most is not None:
-        highest = offset + clamped(x.right, most or 0)
-    if most is not None:
-        highest = jnp.minimum(highest, offset + most)
-    bounds = [
-        jnp.clip(clamped(x.query_lengths, queries), 0, queries),
-        jnp.clip(clamped(x.key_lengths, keys), 0, keys),
-        jnp.clip(lowest, -queries, keys),
-        jnp.clip(highest, -queries, keys),
-    ]
-    return jnp.stack(bounds, axis=-1)
+    @property
+    def value(self) -> jax.Array:
+        return self["value"]
+
+    @property
+    def main(self) -> tuple[jax.Array, ...]:
+        return tuple(self[name] for name in MAIN)
+
+    @property
+    def sizes(self) -> Sizes:
+        """The one place that reads them from the shapes."""
+        return Sizes(self.query.shape[:-3], *self.query.shape[-3:], *self.value.shape[-3:])
+
+    def under(self, policy: Policy) -> Self:
+        """With query, key and value in the type that the math mode or `autocast` gives."""
+        dtype = policy.arithmetic.operand_type(self.query.dtype)
+        return self.replace(**{name: self[name].astype(dtype) for name in MAIN})

@@ -1,16 +1,16 @@
 """The description of an attention call, and the `can_use_*` functions that take it."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxplay._attention import select
 from jaxplay._attention.arguments import Checked, check, check_heads_first
-from jaxplay._attention.operands import to_operands
+from jaxplay._attention.convert import to_operands
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Spec
+from jaxplay._runtime.checks import Described, Shaped
 from jaxplay._runtime.select import is_usable
 
 _ANY_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -28,10 +28,10 @@ class SDPAParams:
 
     def __init__(
         self,
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
+        query: Described,
+        key: Described,
+        value: Described,
+        attn_mask: Described | None = None,
         dropout: float = 0.0,
         is_causal: bool = False,
         enable_gqa: bool = False,
@@ -45,12 +45,12 @@ class SDPAParams:
     @classmethod
     def of(
         cls,
-        *arguments: Any,
+        *arguments: Described | None,
         implementation: str | None = None,
         return_residual: bool = False,
         precision: jax.lax.PrecisionLike = None,
-        dropout_key: Any = None,
-        **options: Any,
+        dropout_key: Described | None = None,
+        **options: object,
     ) -> "SDPAParams":
         """Describes a call of `dot_product_attention`, from its arguments."""
         current_policy(implementation, precision, return_residual)  # Checks the three.
@@ -60,7 +60,9 @@ class SDPAParams:
         params.enable_gqa = params.query.shape[-2] != params.key.shape[-2]
         return params
 
-    def _describe(self, spec: Spec, checked: Checked, precision: Any, residual: bool) -> None:
+    def _describe(
+        self, spec: Spec, checked: Checked[Shaped], precision: jax.lax.PrecisionLike, residual: bool
+    ) -> None:
         self._spec, self._precision, self._return_residual = spec, precision, residual
         self._operands = jax.eval_shape(functools.partial(to_operands, spec), checked)
         arrays = (*checked[:3], checked.bias if checked.mask is None else checked.mask)
@@ -70,8 +72,7 @@ class SDPAParams:
         self.dropout, self.is_causal = spec.dropout_rate, spec.bounds[1] == 0
 
     def __repr__(self) -> str:
-        x = self._operands
-        arrays = (f"{n}={getattr(x, n).dtype}{list(getattr(x, n).shape)}" for n in x.names())
+        arrays = (f"{name}={x.dtype}{list(x.shape)}" for name, x in self._operands.items())
         return f"SDPAParams({', '.join(arrays)}, is_causal={self.is_causal})"
 
 

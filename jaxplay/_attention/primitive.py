@@ -14,6 +14,7 @@ log-sum-exp.
 
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -22,24 +23,35 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jaxplay._attention import reference, select, side_gradients
-from jaxplay._attention.side_gradients import Saved
-from jaxplay._attention.spec import AXES, Operands, Policy, Spec, residual_type
+from jaxplay._attention import describe, select
+from jaxplay._attention.backends import math
+from jaxplay._attention.lowering import side_gradients
+from jaxplay._attention.lowering.saved import Saved
+from jaxplay._attention.operands import MAIN, Operands, labels
+from jaxplay._attention.spec import Policy, Spec, residual_type
+from jaxplay._explain import operations
 from jaxplay._runtime import partition
+from jaxplay._runtime.features import Pass
+from jaxplay._runtime.operands import Names
 from jaxplay._runtime.partition import Signature
-from jaxplay._runtime.primitive import define_primitive
+from jaxplay._runtime.primitive import (
+    Arrays,
+    Batched,
+    Cotangents,
+    Linearised,
+    MappedAxis,
+    Tangents,
+    define_primitive,
+)
 from jaxplay._runtime.select import Choice
-
-Arrays = Sequence[Any]
-Names = tuple[str, ...]
 
 _RESULTS = ("output", "log_sum_exp")
 _SAVED = (*_RESULTS, "remainder")
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
-    arrays = partition.vary_together(*(array for array in x if array is not None))
-    return forward_p.bind(*arrays, names=x.names(), spec=spec, policy=policy)[:2]
+    arrays = partition.vary_together(*x.values())
+    return forward_p.bind(*arrays, names=x.names, spec=spec, policy=policy)[:2]
 
 
 # Types
@@ -57,52 +69,52 @@ def _signature(arrays: Arrays, operands: Names, results: Names) -> Signature:
         "log_sum_exp": (query.shape[:-1], residual_type(query.dtype)),
         "remainder": (query.shape[:-1], residual_type(query.dtype)),
     }
-    batch = tuple(f"batch{axis}" for axis in range(query.ndim - 3))
+    axes = {name: labels(name, len(shape), query.ndim - 3) for name, (shape, _) in types.items()}
     return Signature(
-        [batch + AXES[name] for name in operands[: len(arrays)]],
-        [batch + AXES[name] for name in results],
+        [axes[name] for name in operands[: len(arrays)]],
+        [axes[name] for name in results],
         [jax.ShapeDtypeStruct(*types[name]) for name in results],
     )
 
 
-def _forward_signature(*arrays: Any, names: Names, **_: Any) -> Signature:
+def _forward_signature(*arrays: jax.Array, names: Names, **_: object) -> Signature:
     return _signature(arrays, names, _SAVED)
 
 
-def _tangent_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
+def _tangent_signature(*arrays: jax.Array, names: Names, active: Names, **_: object) -> Signature:
     return _signature(arrays, names + _SAVED + active, _RESULTS)
 
 
-def _backward_signature(*arrays: Any, names: Names, active: Names, **_: Any) -> Signature:
+def _backward_signature(*arrays: jax.Array, names: Names, active: Names, **_: object) -> Signature:
     return _signature(arrays, names + _SAVED + _RESULTS, active)
 
 
 # The reference. Its derivatives recompute the output, so they hold for any order.
 
 
-def _forward(*arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
-    output, log_sum_exp = reference.attend(Operands.named(names, arrays), spec, policy)
+def _forward(*arrays: jax.Array, names: Names, spec: Spec, policy: Policy) -> Arrays:
+    output, log_sum_exp = math.attend(Operands.named(names, arrays), spec, policy)
     return [output, log_sum_exp, jnp.zeros_like(log_sum_exp)]
 
 
 def _restricted(
     arrays: Arrays, names: Names, active: Names, spec: Spec, policy: Policy
-) -> tuple[Callable[..., Any], Arrays]:
+) -> tuple[Callable[..., Arrays], Arrays]:
     """The reference as a function of the active operands, and their values."""
     x = Operands.named(names, arrays)
 
     def function(*values: jax.Array) -> Arrays:
-        return reference.attend(x._replace(**dict(zip(active, values))), spec, policy)
+        return math.attend(x.replace(**dict(zip(active, values))), spec, policy)
 
-    return function, [getattr(x, name) for name in active]
+    return function, [x[name] for name in active]
 
 
-def _tangent(*arrays: Any, names: Names, **params: Any) -> Arrays:
+def _tangent(*arrays: jax.Array, names: Names, **params: Any) -> Arrays:
     function, primals = _restricted(arrays, names, **params)
     return jax.jvp(function, primals, list(arrays[_first_linear(names) :]))[1]
 
 
-def _backward(*arrays: Any, names: Names, **params: Any) -> Arrays:
+def _backward(*arrays: jax.Array, names: Names, **params: Any) -> Arrays:
     function, primals = _restricted(arrays, names, **params)
     cotangents = arrays[_first_linear(names) :]
     return jax.vjp(lambda *values: function(*values)[: len(cotangents)], *primals)[1](cotangents)
@@ -111,23 +123,25 @@ def _backward(*arrays: Any, names: Names, **params: Any) -> Arrays:
 # Back ends
 
 
-def _choose(*arrays: Any, names: Names, spec: Spec, policy: Policy, **_: Any) -> Choice:
+def _choose(*arrays: jax.Array, names: Names, spec: Spec, policy: Policy, **_: object) -> Choice:
     choice = select.choose(policy, spec, Operands.named(names, arrays))
     select.warn_of_fallback(policy, choice)
     return choice
 
 
-def _fused_forward(backend: Any, *arrays: Any, names: Names, spec: Spec, policy: Policy) -> Arrays:
+def _fused_forward(
+    backend: ModuleType, *arrays: jax.Array, names: Names, spec: Spec, policy: Policy
+) -> Arrays:
     return backend.forward(Operands.named(names, arrays), spec, policy)
 
 
 def _fused_backward(
-    backend: Any, *arrays: Any, names: Names, active: Names, spec: Spec, policy: Policy
+    backend: ModuleType, *arrays: jax.Array, names: Names, active: Names, spec: Spec, policy: Policy
 ) -> Arrays:
     x = Operands.named(names, arrays)
     saved = Saved(*arrays[len(names) :])
     gradients = side_gradients.gradients(backend.backward, x, spec, policy, active, saved)
-    return [getattr(gradients, name) for name in active]
+    return [gradients[name] for name in active]
 
 
 forward_p = define_primitive(
@@ -152,15 +166,20 @@ backward_p = define_primitive(
     },
 )
 
+for _primitive, _pass in zip((forward_p, backward_p, tangent_p), Pass):
+    operations.register(_primitive.name, functools.partial(describe.facts, _pass), describe.sample)
+
 
 # Derivatives
 
 
-def _is_zero(tangent: Any) -> bool:
+def _is_zero(tangent: jax.Array | ad.Zero) -> bool:
     return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
 
 
-def _forward_jvp(primals: Arrays, tangents: Arrays, *, names: Names, **params: Any) -> Any:
+def _forward_jvp(
+    primals: Arrays, tangents: Tangents, *, names: Names, **params: object
+) -> Linearised:
     results = forward_p.bind(*primals, names=names, **params)
     results = [checkpoint_name(result, "jaxplay_attention") for result in results]
     active = {name: tangent for name, tangent in zip(names, tangents) if not _is_zero(tangent)}
@@ -174,9 +193,9 @@ def _linear_jvp(
     primitive: Primitive,
     formula: Callable[..., Arrays],
     primals: Arrays,
-    tangents: Arrays,
+    tangents: Tangents,
     **params: Any,
-) -> Any:
+) -> Linearised:
     """The JVP of `tangent` or `backward`: itself for the linear arrays, `jnp` for the operands."""
     first_linear = _first_linear(params["names"])
     results = primitive.bind(*primals, **params)
@@ -197,28 +216,37 @@ def _linear_jvp(
     types = [jax.typeof(result) for result in results]
     if moving:
         terms.append(
-            partition.run_on_xla(derivative, types, *primals, *(tangents[i] for i in moving))
+            partition.run_on_xla(
+                derivative,
+                types,
+                *primals,
+                *map(ad.instantiate_zeros, (tangents[i] for i in moving)),
+            )
         )
     if not terms:
         return results, [ad.Zero(each) for each in types]
     return results, [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
 
 
-def _cotangents_for(inputs: Arrays, values: Arrays, fixed: int) -> list[Any]:
+def _cotangents_for(inputs: Sequence[ad.UndefinedPrimal], values: Arrays, fixed: int) -> Cotangents:
     return [None] * fixed + [
         partition.shard_like(value, x.aval.sharding) if ad.is_undefined_primal(x) else None
         for x, value in zip(inputs[fixed:], values)
     ]
 
 
-def _tangent_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
+def _tangent_transpose(
+    cotangents: Tangents, *inputs: ad.UndefinedPrimal, **params: Any
+) -> Cotangents:
     fixed = _first_linear(params["names"])
     given = cotangents[:1] if _is_zero(cotangents[1]) else cotangents
     gradients = backward_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, given), **params)
     return _cotangents_for(inputs, gradients, fixed)
 
 
-def _backward_transpose(cotangents: Arrays, *inputs: Any, **params: Any) -> list[Any]:
+def _backward_transpose(
+    cotangents: Tangents, *inputs: ad.UndefinedPrimal, **params: Any
+) -> Cotangents:
     fixed = _first_linear(params["names"])
     tangents = tangent_p.bind(*inputs[:fixed], *map(ad.instantiate_zeros, cotangents), **params)
     return _cotangents_for(inputs, tangents, fixed)
@@ -234,12 +262,18 @@ ad.primitive_transposes[backward_p] = _backward_transpose
 # vmap
 
 
-def _batch(primitive: Primitive, axis: Any, arrays: Arrays, dims: Arrays, **params: Any) -> Any:
+def _batch(
+    primitive: Primitive,
+    axis: MappedAxis,
+    arrays: Arrays,
+    dims: Sequence[int | None],
+    **params: Any,
+) -> Batched:
     """Adds a batch axis. Unmapped side operands get size one there, so they are not copied."""
     if all(dim is None for dim in dims):
         results = primitive.bind(*arrays, **params)
         return results, [None] * len(results)
-    per_example = ("query", "key", "value", *params.get("active", ()))
+    per_example = (*MAIN, *params.get("active", ()))
     shared = [i for i, name in enumerate(params["names"]) if name not in per_example]
 
     def with_axis(index: int, array: jax.Array, dim: int | None) -> jax.Array:

@@ -1,23 +1,61 @@
 """Which attention back end runs a call, and why not the others."""
 
-from jaxplay._attention import cudnn, efficient, flash
-from jaxplay._attention.spec import Operands, Policy, Spec
+from collections.abc import Sequence
+
+from jaxplay._attention.backends import cudnn, efficient, flash, math
+from jaxplay._attention.operands import MAIN, Operands
+from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import missing_tools
+from jaxplay._runtime.features import TRAINING, Pass, options_in_use
 from jaxplay._runtime.select import Choice, first_able, warn_once
 
+# A back end has `SUPPORT`, and a `why_not` for what depends on the device, the types and the sizes.
+# Kernels also have `forward` and `backward`.
 KERNELS = {"flash": flash, "efficient": efficient}
-_FUSED = {**KERNELS, "cudnn": cudnn}
+_BACKENDS = {**KERNELS, "cudnn": cudnn, "math": math}
+
+_PHRASES = {
+    "bias": "a bias",
+    "mask": "a mask array",
+    "scale": "a traced scale",
+    "query_segments": "segment_ids",
+    "key_segments": "segment_ids",
+    "seeds": "dropout",
+    "dropout_rate": "dropout",
+    "soft_cap": "a soft cap",
+    "moving_band": "a query_offset or a traced window",
+    "returns_residual": "return_residual",
+    "deterministic": "deterministic()",
+}
 
 
-def why_not(backend: str, policy: Policy, spec: Spec, x: Operands) -> list[str]:
-    reasons = [cause for name, cause in policy.disabled if name == backend]
-    if backend in _FUSED:
-        reasons += _FUSED[backend].why_not(policy, spec, x)
-    return reasons
+def features(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+    """The names of the side operands, and of the options that are in use."""
+    sides = [name for name in x if name not in MAIN]
+    return sides + options_in_use(spec) + options_in_use(policy)
+
+
+def why_not(
+    backend: str, policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass] = TRAINING
+) -> list[str]:
+    """Reads only the shapes and types of the operands."""
+    module = _BACKENDS[backend]
+    return [
+        *(cause for name, cause in policy.disabled if name == backend),
+        *module.why_not(policy, spec, x),
+        *module.SUPPORT.why_not(features(policy, spec, x), passes, _PHRASES),
+    ]
 
 
 def choose(policy: Policy, spec: Spec, x: Operands) -> Choice:
     return first_able(policy.order, lambda backend: why_not(backend, policy, spec, x))
+
+
+def choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
+    """`math` gives the tangent that the call's own back end cannot, even if it is turned off."""
+    own = choose(policy, spec, x).require("attention")
+    reasons = why_not(own, policy, spec, x, [Pass.TANGENT])
+    return Choice("math", {own: reasons}) if reasons else Choice(own, {})
 
 
 def warn_of_fallback(policy: Policy, choice: Choice) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 
@@ -127,7 +126,9 @@ def sdpa_kernel(
 
 
 def current_policy(
-    implementation: Any = None, precision: Any = None, return_residual: Any = False
+    implementation: str | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    return_residual: bool = False,
 ) -> Policy:
     require_choice("implementation", implementation, (*_ORDER, "xla", None))
     if implementation is None:

@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplay._conv import reference, select
+from jaxplay._conv import select
 from jaxplay._conv.arguments import Types, check
+from jaxplay._conv.backends import xla
+from jaxplay._conv.operands import Operands
 from jaxplay._conv.primitive import product
 from jaxplay._conv.spec import Policy, Problem, Role, Spec
-from jaxplay._runtime.checks import as_flag, to_device
+from jaxplay._runtime.checks import Described, as_flag, to_device
 from jaxplay._runtime.select import is_usable, warn_of_missing_tools
 
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -78,29 +79,30 @@ def _conv(
     flip: bool,
 ) -> jax.Array:
     rank = len(spec.axes)
-    batch = x.shape[: -rank - 1]
-    x = x.reshape(math.prod(batch), *x.shape[-rank - 1 :]).astype(types.operands)
-    w = (jnp.flip(w, range(rank)) if flip else w).astype(types.operands)
-    y = convolve(x, w, spec, policy, types.result, bias)
-    return y.reshape(*batch, *y.shape[1:])
+    operands = _in_layout(x, jnp.flip(w, range(rank)) if flip else w, bias, spec, types)
+    y = convolve(operands, spec, policy, types.result)
+    return y.reshape(*x.shape[: -rank - 1], *y.shape[1:])
 
 
-def convolve(
-    x: jax.Array,
-    w: jax.Array,
-    spec: Spec,
-    policy: Policy,
-    dtype: np.dtype,
-    bias: jax.Array | None = None,
-) -> jax.Array:
+def _in_layout(
+    x: jax.Array, w: jax.Array, bias: jax.Array | None, spec: Spec, types: Types
+) -> Operands:
+    """With one batch axis, and both factors in one type."""
+    own_axes = len(spec.axes) + 1
+    x = x.reshape(math.prod(x.shape[:-own_axes]), *x.shape[-own_axes:])
+    return Operands(input=x.astype(types.operands), filter=w.astype(types.operands), bias=bias)
+
+
+def convolve(x: Operands, spec: Spec, policy: Policy, dtype: np.dtype) -> jax.Array:
     """The forward on arrays in the primitives' layout. Raises now if no back end can run it."""
-    problem = Problem.of(Role.OUTPUT, spec, (x, w), dtype)
+    problem = Problem.of(Role.OUTPUT, spec, x, dtype)
     if select.choose(policy, problem).require("convolution") == "xla" and policy.allowed[1:]:
         warn_of_missing_tools(policy.device)
-    if not all(jnp.issubdtype(each, jnp.floating) for each in (x.dtype, dtype)):
-        return reference.product(problem, policy, x, w, bias)
-    added = [] if bias is None else [bias.astype(dtype if dtype.itemsize > 4 else np.float32)]
-    return product(Role.OUTPUT, x, w, *added, spec=spec, policy=policy, dtype=dtype)
+    if not all(jnp.issubdtype(each, jnp.floating) for each in (problem.dtype, dtype)):
+        return xla.product(problem, policy, x)
+    if "bias" in x:
+        x = x.replace(bias=x["bias"].astype(dtype if dtype.itemsize > 4 else np.float32))
+    return product(Role.OUTPUT, x, spec=spec, policy=policy, dtype=dtype)
 
 
 class ConvParams:
@@ -113,9 +115,9 @@ class ConvParams:
 
     def __init__(
         self,
-        x: Any,
-        w: Any,
-        bias: Any = None,
+        x: Described,
+        w: Described,
+        bias: Described | None = None,
         *,
         stride: int | Sequence[int] = 1,
         padding: Padding = "VALID",
@@ -126,16 +128,15 @@ class ConvParams:
         preferred_element_type: DTypeLike | None = None,
         implementation: str | None = None,
     ) -> None:
-        spec, types, (x, w, _) = check(
+        spec, types, arrays = check(
             x, w, bias, stride, padding, dilation, groups, preferred_element_type
         )
         as_flag("flip", flip)
         select.current_policy(implementation, precision)  # Checks the two.
-        batch = math.prod(x.shape[: -len(spec.axes) - 1])
         self._precision = precision
-        self._problem = Problem(
-            Role.OUTPUT, spec.axes, spec.groups, batch, x.shape[-1], w.shape[-1], *types
-        )
+        convert = functools.partial(_in_layout, spec=spec, types=types)
+        operands = jax.eval_shape(convert, *arrays)
+        self._problem = Problem.of(Role.OUTPUT, spec, operands, types.result)
 
     def __repr__(self) -> str:
         problem = self._problem

@@ -1,14 +1,15 @@
 """Checks the arguments of `conv`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxplay._conv.spec import Axis, Spec
-from jaxplay._runtime.checks import Shaped, as_python, as_shaped, is_integer
+from jaxplay._runtime.checks import Shaped, are_integers, as_python, as_shaped, is_integer
 
 _TOO_FAR = 2**48  # No array is so long. Far beyond, XLA's own arithmetic overflows.
 
@@ -19,15 +20,15 @@ class Types(NamedTuple):
 
 
 def check(
-    x: Any,
-    w: Any,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-    preferred_element_type: Any,
-) -> tuple[Spec, Types, tuple[Shaped, Shaped, Shaped]]:
+    x: object,
+    w: object,
+    bias: object,
+    stride: object,
+    padding: object,
+    dilation: object,
+    groups: object,
+    preferred_element_type: DTypeLike | None,
+) -> tuple[Spec, Types, tuple[Shaped, Shaped, Shaped | None]]:
     x, w = as_shaped("x", x), as_shaped("w", w)
     rank = len(w.shape) - 2
     if not 1 <= rank <= 3:
@@ -41,8 +42,7 @@ def check(
         )
     if 0 in w.shape[:rank]:
         raise ValueError(f"w must have at least one tap on each axis; got shape {w.shape}")
-    groups = as_python(groups)
-    _check_channels(x, w, groups)
+    groups = _check_groups(x, w, as_python(groups))
     if bias is not None:
         bias = as_shaped("bias", bias)
         if bias.shape != w.shape[-1:]:
@@ -53,11 +53,11 @@ def check(
         Axis(size, taps, step, (0, 0), spacing)
         for size, taps, step, spacing in zip(x.shape[-rank - 1 : -1], w.shape, strides, dilations)
     ]
-    spec = Spec(with_padding(unpadded, padding), int(groups))
+    spec = Spec(with_padding(unpadded, padding), groups)
     return spec, _check_types(x, w, bias, preferred_element_type), (x, w, bias)
 
 
-def _check_channels(x: Shaped, w: Shaped, groups: Any) -> None:
+def _check_groups(x: Shaped, w: Shaped, groups: object) -> int:
     if not is_integer(groups) or groups < 1:
         raise ValueError(f"groups must be a positive integer; got {groups!r}")
     if x.shape[-1] != w.shape[-2] * groups:
@@ -67,19 +67,20 @@ def _check_channels(x: Shaped, w: Shaped, groups: Any) -> None:
         )
     if w.shape[-1] % groups != 0:
         raise ValueError(f"groups must divide w's {w.shape[-1]} outputs; got {groups}")
+    return int(groups)
 
 
-def _per_axis(name: str, value: Any, rank: int) -> list[int]:
+def _per_axis(name: str, value: object, rank: int) -> list[int]:
     given = as_python(value)
     values = given if isinstance(given, list) else [given] * rank
-    if len(values) != rank or not all(is_integer(each) and each >= 1 for each in values):
+    if len(values) != rank or not are_integers(values) or min(values) < 1:
         raise ValueError(f"{name} must be a positive integer, or {rank} of them; got {value!r}")
     if max(values) >= _TOO_FAR:
         raise ValueError(f"{name} must be below 2^48; got {value!r}")
     return [int(each) for each in values]
 
 
-def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
+def with_padding(axes: Sequence[Axis], padding: object) -> tuple[Axis, ...]:
     given = as_python(padding)
     entries = given if isinstance(given, list) else [given] * len(axes)
     if isinstance(padding, str):
@@ -94,9 +95,9 @@ def with_padding(axes: Sequence[Axis], padding: Any) -> tuple[Axis, ...]:
     return tuple(axis._replace(padding=pair) for axis, pair in zip(axes, pairs) if pair)
 
 
-def _pair(entry: Any) -> tuple[int, int] | None:
+def _pair(entry: object) -> tuple[int, int] | None:
     sides = entry if isinstance(entry, list) else [entry, entry]
-    if len(sides) != 2 or not all(map(is_integer, sides)):
+    if len(sides) != 2 or not are_integers(sides):
         return None
     if max(map(abs, sides)) >= _TOO_FAR:
         raise ValueError(f"padding must be within 2^48 of zero; got {entry!r}")
@@ -111,7 +112,7 @@ def _named_padding(axis: Axis, name: str) -> tuple[int, int] | None:
     return None
 
 
-def _check_types(x: Shaped, w: Shaped, bias: Shaped, preferred: Any) -> Types:
+def _check_types(x: Shaped, w: Shaped, bias: Shaped | None, preferred: DTypeLike | None) -> Types:
     operands = np.dtype(jnp.result_type(x, w))
     if preferred is None:
         result = operands if bias is None else np.dtype(jnp.result_type(operands, bias))

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxplay._conv.api import convolve
+from jaxplay._conv.operands import Operands
 from jaxplay._conv.primitive import product
 from jaxplay._conv.select import current_policy
 from jaxplay._conv.spec import Axis, Policy, Role, Spec
@@ -25,12 +28,12 @@ def conv_general_dilated(
     padding: str | Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int] | None = None,
     rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
     feature_group_count: int = 1,
     batch_group_count: int = 1,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, on jaxplay's back ends. `conv_kernel` restricts them.
 
@@ -58,7 +61,7 @@ def conv_transpose(
     strides: Sequence[int],
     padding: str | Sequence[tuple[int, int]],
     rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
     transpose_kernel: bool = False,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -83,16 +86,20 @@ def conv_transpose(
 
 
 def _as_lax(
-    function: Callable[..., jax.Array], lhs: Any, rhs: Any, options: dict[str, Any], precision: Any
+    function: Callable[..., jax.Array],
+    lhs: object,
+    rhs: object,
+    options: Mapping[str, object],
+    precision: lax.PrecisionLike,
 ) -> jax.Array:
-    lhs, rhs = to_device((as_shaped("lhs", lhs), as_shaped("rhs", rhs)))
-    if lhs.ndim != rhs.ndim or lhs.ndim < 2:
+    a, b = to_device((as_shaped("lhs", lhs), as_shaped("rhs", rhs)))
+    if len(a.shape) != len(b.shape) or len(a.shape) < 2:
         raise ValueError(
-            f"lhs and rhs must have the same number of axes, at least 2; got shapes {lhs.shape} "
-            f"and {rhs.shape}"
+            f"lhs and rhs must have the same number of axes, at least 2; got shapes {a.shape} "
+            f"and {b.shape}"
         )
     frozen = as_hashable(tuple(options.items()))
-    return _traced(function, lhs, rhs, frozen, current_policy(precision=precision))
+    return _traced(function, a, b, frozen, current_policy(precision=precision))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))
@@ -100,7 +107,7 @@ def _traced(
     function: Callable[..., jax.Array],
     lhs: jax.Array,
     rhs: jax.Array,
-    options: tuple[tuple[str, Any], ...],
+    options: tuple[tuple[str, object], ...],
     policy: Policy,
 ) -> jax.Array:
     # Tracing lax's own function checks the arguments and fills in their defaults.
@@ -113,7 +120,7 @@ def _traced(
 
 
 def from_lax_params(
-    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: Any, policy: Policy
+    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: ShapedArray, policy: Policy
 ) -> jax.Array:
     """What lax's primitive gives with these parameters, whose type is `result`."""
     lhs_axes, rhs_axes, result_axes = params["dimension_numbers"]
@@ -125,7 +132,7 @@ def from_lax_params(
 
     per_axis = ("window_strides", "padding", "rhs_dilation", "lhs_dilation")
     axes = tuple(map(Axis, x.shape[1:-1], w.shape[:-2], *(params[name] for name in per_axis)))
-    y = convolve(x, w, Spec(axes, groups), policy, result.dtype)
+    y = convolve(Operands(input=x, filter=w), Spec(axes, groups), policy, result.dtype)
     y = jnp.transpose(y, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])).tolist())
     return shard_like(y, result.sharding)
 
@@ -137,7 +144,7 @@ def _batch_groups_as_channels(x: jax.Array, groups: int) -> jax.Array:
 
 
 def as_filter_gradient(
-    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: Any, policy: Policy
+    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: ShapedArray, policy: Policy
 ) -> jax.Array:
     """The same as `from_lax_params`, with `rhs` in the place of an output and the result in that of
     a filter. That suits a `rhs` that is larger than the result. It takes no feature groups."""
@@ -154,6 +161,8 @@ def as_filter_gradient(
         after = (positions - 1) * stride + (taps - 1) * dilation - before - (size - 1) * spacing
         axes.append(Axis(size, taps, stride, (before, after), dilation, spacing))
     spec = Spec(tuple(axes), params["batch_group_count"])
-    w = product(Role.FILTER, x, y, spec=spec, policy=policy, dtype=result.dtype)
+    w = product(
+        Role.FILTER, Operands(input=x, output=y), spec=spec, policy=policy, dtype=result.dtype
+    )
     w = jnp.transpose(w, np.argsort((*result_axes[2:], *result_axes[:2])).tolist())
     return shard_like(w, result.sharding)

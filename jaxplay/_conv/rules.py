@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from jaxplay._conv import direct, fft, limits, transposed
-from jaxplay._conv.direct import folding
+from jaxplay._conv import limits, transposed
+from jaxplay._conv.backends import direct, fft
+from jaxplay._conv.backends.direct import folding
 from jaxplay._conv.spec import Policy, Problem, Role
 
 _LONG_FILTER_TAPS = 128

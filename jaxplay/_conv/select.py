@@ -3,16 +3,17 @@
 import contextlib
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 
-from jaxplay._conv import direct, fft, implicit_gemm, limits, rules, transposed
+from jaxplay._conv import limits, rules, transposed
+from jaxplay._conv.backends import direct, fft, implicit_gemm, xla
 from jaxplay._conv.spec import Policy, Problem
 from jaxplay._precision import mode
 from jaxplay._runtime import determinism
 from jaxplay._runtime.checks import as_members, require_choice
 from jaxplay._runtime.device import current_device
+from jaxplay._runtime.features import Pass
 from jaxplay._runtime.select import Choice
 
 
@@ -25,8 +26,9 @@ class ConvBackend(enum.Enum):
     XLA = "xla"
 
 
-# Each has `why_not_on(device)`, `why_not(problem, policy)` and `product`. The last two are given
-# only what passes `limits`, is not empty and has no input dilation.
+# A back end has `SUPPORT` and `product`. Kernels also have `why_not_on(device)` and `why_not`. The
+# latter and `product` are given only what passes `limits`, is not empty and has no input
+# dilation.
 KERNELS = {"implicit_gemm": implicit_gemm, "direct": direct, "fft": fft}
 _ORDER = tuple(backend.value for backend in ConvBackend)
 _allowed = jax.make_user_context(_ORDER)
@@ -46,7 +48,9 @@ def conv_kernel(backends: ConvBackend | Iterable[ConvBackend]) -> Iterator[None]
         yield
 
 
-def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
+def current_policy(
+    implementation: str | None = None, precision: jax.lax.PrecisionLike = None
+) -> Policy:
     require_choice("implementation", implementation, (*_ORDER, None))
     allowed = _allowed.value if implementation is None else (implementation,)
     return Policy(allowed, current_device(), mode.resolve(precision), determinism.setting.value)
@@ -55,6 +59,7 @@ def current_policy(implementation: Any = None, precision: Any = None) -> Policy:
 def why_not(backend: str, policy: Policy, problem: Problem) -> list[str]:
     """Holds for all three products, so a call that runs can also be differentiated."""
     reasons = [] if backend in policy.allowed else ["it is turned off by conv_kernel."]
+    reasons += KERNELS.get(backend, xla).SUPPORT.why_not(problem.features, Pass, {"bias": "a bias"})
     if backend not in KERNELS:
         return reasons
     problem = problem.under(policy)

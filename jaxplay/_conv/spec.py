@@ -8,20 +8,26 @@ gives the output, and the two gradients the input and the filter.
 import dataclasses
 import enum
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import core
 
+from jaxplay._conv.operands import Operands
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.device import Device
+from jaxplay._runtime.features import options_in_use
 
 
 class Role(enum.IntEnum):
     INPUT = 0
     FILTER = 1
     OUTPUT = 2
+
+    @property
+    def operand(self) -> str:
+        """Its name among `Operands`."""
+        return self.name.lower()
 
     def others(self) -> tuple["Role", "Role"]:
         """The operands, in order, of the product that gives this array."""
@@ -53,7 +59,10 @@ class Axis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What `vmap` and partitioning over batch or channels leave alone, and the groups."""
+    """What `vmap` and partitioning over batch or channels leave alone, and the groups.
+
+    A field that differs from its default is a feature.
+    """
 
     axes: tuple[Axis, ...]
     groups: int
@@ -81,17 +90,15 @@ class Problem:
     outputs: int
     dtype: np.dtype  # Of the operands.
     result_dtype: np.dtype
+    features: tuple[str, ...] = ()  # The epilogue's operands, and the options in use.
 
     @classmethod
-    def of(cls, role: Role, spec: Spec, operands: Sequence[Any], dtype: np.dtype) -> "Problem":
-        shapes = {each: x.shape for each, x in zip(role.others(), operands)}
-        batch = shapes[Role.OUTPUT if role == Role.INPUT else Role.INPUT][0]
-        outputs = shapes[Role.FILTER if role == Role.OUTPUT else Role.OUTPUT][-1]
-        if role == Role.INPUT:
-            inputs = shapes[Role.FILTER][-2] * spec.groups
-        else:
-            inputs = shapes[Role.INPUT][-1]
-        return cls(role, spec.axes, spec.groups, batch, inputs, outputs, operands[0].dtype, dtype)
+    def of(cls, role: Role, spec: Spec, x: Operands, dtype: np.dtype) -> "Problem":
+        batch = x["output" if role == Role.INPUT else "input"].shape[0]
+        outputs = x["filter" if role == Role.OUTPUT else "output"].shape[-1]
+        inputs = x["filter"].shape[-2] * spec.groups if role == Role.INPUT else x["input"].shape[-1]
+        own_type, features = x[role.others()[0].operand].dtype, (*x.epilogue, *options_in_use(spec))
+        return cls(role, spec.axes, spec.groups, batch, inputs, outputs, own_type, dtype, features)
 
     def under(self, policy: Policy) -> "Problem":
         """With the operands' type that the math mode gives."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Axis, Policy, Problem, Role
 
 _MIRROR = {Role.INPUT: Role.OUTPUT, Role.FILTER: Role.FILTER, Role.OUTPUT: Role.INPUT}
@@ -46,14 +47,17 @@ def _mirrored(w: jax.Array, groups: int) -> jax.Array:
 
 
 def run_as_strided(
-    product: Callable[..., jax.Array], problem: Problem, policy: Policy, *operands: jax.Array
+    product: Callable[[Problem, Policy, Operands], jax.Array],
+    problem: Problem,
+    policy: Policy,
+    x: Operands,
 ) -> jax.Array:
     """Runs a back end's `product`, which knows no input dilation."""
     if not problem.is_transposed:
-        return product(problem, policy, *operands)
-    a, b = (
-        _mirrored(x, problem.groups) if role == Role.FILTER else x
-        for role, x in zip(problem.role.others(), operands, strict=True)
-    )
-    result = product(as_strided(problem), policy, b, a)
+        return product(problem, policy, x)
+    assert not x.epilogue, "only conv_general_dilated transposes, and it has no epilogue"
+    factors = {_MIRROR[role].operand: x[role.operand] for role in problem.role.others()}
+    if "filter" in factors:
+        factors["filter"] = _mirrored(factors["filter"], problem.groups)
+    result = product(as_strided(problem), policy, x.with_factors(**factors))
     return _mirrored(result, problem.groups) if problem.role == Role.FILTER else result

@@ -1,4 +1,4 @@
-"""How windows walk over an array in each of the three products."""
+"""How windows slide over an array in each of the three products."""
 
 import dataclasses
 import itertools

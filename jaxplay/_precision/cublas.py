@@ -47,7 +47,7 @@ class cuBLASModule:
             advice = "16-bit products always accumulate in float32"
         raise AttributeError(f"cuBLASModule has no attribute {name!r}: {advice}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "allow_fp16_accumulation" and not as_flag(name, value):
             return
         if name in _REDUCTIONS:

@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxplay._runtime.checks import as_number, is_integer, to_device
+from jaxplay._runtime.checks import Tree, as_number, is_integer, to_device
 
 _FORMAT_VERSION = 1
 _LEAVES = ("value", "finite_steps")
@@ -41,8 +41,8 @@ class LossScale:
     """
 
     __module__ = "jaxplay"
-    value: Any
-    finite_steps: Any
+    value: jax.Array
+    finite_steps: jax.Array
 
     def __init__(
         self,
@@ -63,15 +63,15 @@ class LossScale:
         if not is_integer(growth_interval) or not 1 <= growth_interval < 2**31:
             raise ValueError(f"growth_interval must be a positive integer; got {growth_interval!r}")
         self._settings = int(growth_interval), factor, min_scale
-        self.value, self.finite_steps = to_device((np.array(initial, "f4"), np.array(0, "i4")))
+        self.value, self.finite_steps = jax.device_put((np.float32(initial), np.int32(0)))
         if "flax.serialization" in sys.modules:
             _register_with_flax()
 
-    def scale(self, loss: Any) -> Any:
+    def scale(self, loss: Tree) -> Tree:
         """Gives at least float32, because a scaled loss need not fit float16."""
         return _map_inexact(lambda x: _widened(x) * self._like(x), loss)
 
-    def unscale(self, grads: Any) -> Any:
+    def unscale(self, grads: Tree) -> Tree:
         """Each gradient keeps its type. A float16 one draws a warning, as it may underflow."""
         if any(getattr(x, "dtype", None) == np.float16 for x in jax.tree.leaves(grads)):
             warnings.warn(
@@ -82,15 +82,15 @@ class LossScale:
             )
         return _map_inexact(lambda x: (_widened(x) / self._like(x)).astype(x.dtype), grads)
 
-    def update(self, grads: Any) -> tuple["LossScale", jax.Array]:
+    def update(self, grads: object) -> tuple["LossScale", jax.Array]:
         """Returns the next step's scale, and whether all the gradients are finite."""
         return _update(self, [x for x in to_device(jax.tree.leaves(grads)) if _is_inexact(x)])
 
     @staticmethod
-    def select(finite: ArrayLike, new: Any, old: Any) -> Any:
+    def select(finite: ArrayLike, new: Tree, old: Tree) -> Tree:
         """`new` if the gradients were finite, and `old` to skip the step."""
 
-        def pick(new: Any, old: Any) -> Any:
+        def pick(new: jax.Array, old: jax.Array) -> jax.Array:
             return new if new is old else jnp.where(finite, new, old)
 
         return jax.tree.map(pick, new, old)
@@ -98,17 +98,21 @@ class LossScale:
     def _like(self, x: jax.Array) -> jax.Array:
         return jnp.asarray(self.value, _widened(x).dtype)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[Sequence[tuple[object, jax.Array]], tuple[int, float, float]]:
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in _LEAVES], self._settings
 
     @classmethod
-    def tree_unflatten(cls, settings: tuple[int, float, float], leaves: Any) -> "LossScale":
+    def tree_unflatten(
+        cls, settings: tuple[int, float, float], leaves: Sequence[jax.Array]
+    ) -> "LossScale":
         scale = object.__new__(cls)
         scale._settings = settings
         scale.value, scale.finite_steps = leaves
         return scale
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         leaves = jax.device_get((self.value, self.finite_steps))
         return {"version": _FORMAT_VERSION, "settings": self._settings, "leaves": leaves}
 
@@ -164,7 +168,7 @@ def _is_inexact(x: Any) -> bool:
     return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _map_inexact(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+def _map_inexact(function: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
     return jax.tree.map(
         lambda x: function(jnp.asarray(x)) if _is_inexact(x) else x, to_device(tree)
     )

@@ -1,19 +1,19 @@
 """Matrix products that follow the math mode."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxplay._precision import mode
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._precision.rounding import rounded
-from jaxplay._runtime.checks import as_hashable, as_shaped, to_device
+from jaxplay._runtime.checks import Shaped, as_hashable, as_shaped, to_device
 
 _PRESETS = {
     "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
@@ -38,7 +38,7 @@ def dot_general(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """`lax.dot_general` in the math mode, gradients included. Only float32 is ever narrowed."""
     options = {
@@ -49,19 +49,30 @@ def dot_general(
     return _call(lax.dot_general, as_shaped("lhs", lhs), as_shaped("rhs", rhs), options, precision)
 
 
-def _call(function: Any, a: Any, b: Any, options: dict[str, Any], precision: Any) -> jax.Array:
+def _call(
+    function: Callable[..., jax.Array],
+    a: Shaped,
+    b: Shaped,
+    options: Mapping[str, object],
+    precision: lax.PrecisionLike,
+) -> jax.Array:
     frozen = as_hashable(tuple(options.items()))
     return _traced(function, *to_device((a, b)), frozen, *settings(precision))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5))
 def _traced(
-    function: Any, a: jax.Array, b: jax.Array, options: Any, arithmetic: Arithmetic, algorithm: Any
+    function: Callable[..., jax.Array],
+    a: jax.Array,
+    b: jax.Array,
+    options: tuple[tuple[str, object], ...],
+    arithmetic: Arithmetic,
+    algorithm: lax.PrecisionLike,
 ) -> jax.Array:
     return multiply(functools.partial(function, **dict(options)), a, b, arithmetic, algorithm)
 
 
-def settings(precision: Any) -> tuple[Arithmetic, Any]:
+def settings(precision: lax.PrecisionLike) -> tuple[Arithmetic, lax.PrecisionLike]:
     """The arithmetic, and the algorithm that a GPU is to use if it has a name."""
     arithmetic = mode.resolve(precision)
     if mode.autocast_type.value is not None and arithmetic.precision != lax.Precision.HIGHEST:
@@ -74,7 +85,7 @@ def multiply(
     a: jax.Array,
     b: jax.Array,
     arithmetic: Arithmetic,
-    algorithm: Any,
+    algorithm: lax.PrecisionLike,
 ) -> jax.Array:
     """`function` takes two arrays and a `precision`."""
     plain = functools.partial(function, precision=arithmetic.precision)

@@ -6,7 +6,7 @@ float64 matmuls. The 16-bit format counts only while the config says "tensorfloa
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Arithmetic(NamedTuple):
         return jnp.dtype(self.format) if narrows else dtype
 
 
-def _settings(mode: Any, precision: Any) -> tuple[str | None, str]:
+def _settings(mode: str, precision: str | None) -> tuple[str | None, str]:
     require_choice("mode", mode, tuple(_CONFIG))
     if precision is not None and not isinstance(precision, str):
         with contextlib.suppress(TypeError):
@@ -84,7 +84,7 @@ def get_math_mode() -> tuple[str, str | None]:
     return ("pedantic" if precision == lax.Precision.HIGHEST else "default"), None
 
 
-def as_algorithm(precision: Any) -> lax.DotAlgorithm | lax.DotAlgorithmPreset | None:
+def as_algorithm(precision: lax.PrecisionLike) -> lax.DotAlgorithm | lax.DotAlgorithmPreset | None:
     """The algorithm that a `precision` argument, or else JAX's config, names."""
     precision = jax.default_matmul_precision.value if precision is None else precision
     if isinstance(precision, str):
@@ -92,7 +92,7 @@ def as_algorithm(precision: Any) -> lax.DotAlgorithm | lax.DotAlgorithmPreset | 
     return precision if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) else None
 
 
-def resolve(precision: Any) -> Arithmetic:
+def resolve(precision: lax.PrecisionLike) -> Arithmetic:
     """From a `precision` argument, or else the math mode."""
     if (algorithm := as_algorithm(precision)) is not None:
         return _for_algorithm(algorithm)

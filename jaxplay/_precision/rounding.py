@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,9 @@ def _lower(x: jax.Array, *, format: str, transposed: bool) -> jax.Array:
     return x if transposed else round_to(x, format)
 
 
-def _transpose(cotangent: Any, _: Any, *, format: str, transposed: bool) -> list[Any]:
+def _transpose(
+    cotangent: jax.Array, _: object, *, format: str, transposed: bool
+) -> list[jax.Array]:
     return [rounding_p.bind(cotangent, format=format, transposed=not transposed)]
 
 

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import Literal
 
 from jaxplay._conv import general, select
 from jaxplay._precision import matmul, mode
-from jaxplay._rewrite import padding
-from jaxplay._rewrite.transform import transform
-from jaxplay._rewrite.walker import Asked, Equation, Value, Walker, in_scope
+from jaxplay._rewrite.patterns import padding
+from jaxplay._rewrite.transform import Parameters, Result, transform
+from jaxplay._rewrite.walker import Asked, Value, Walker, in_scope
+from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 
 _PRIMITIVES = {"conv": "conv_general_dilated", "matmul": "dot_general"}
 
 
 @dataclasses.dataclass
 class _Known:
-    zeros: set[Any] = dataclasses.field(default_factory=set)
-    padded: dict[Any, padding.Padded] = dataclasses.field(default_factory=dict)
+    zeros: set[Variable] = dataclasses.field(default_factory=set)
+    padded: dict[Variable, padding.Padded] = dataclasses.field(default_factory=dict)
 
 
 class Accelerate(Walker):
@@ -31,7 +32,7 @@ class Accelerate(Walker):
         # Custom derivative rules are walked later, when these may have changed.
         self._policy, self._matmul = select.current_policy(), matmul.settings(None)
 
-    def prepare(self, jaxpr: Any, asked: Asked) -> _Known:
+    def prepare(self, jaxpr: Jaxpr, asked: Asked) -> _Known:
         return _Known()
 
     def equation(self, eqn: Equation, inputs: list[Value], prepared: _Known) -> list[Value]:
@@ -39,7 +40,7 @@ class Accelerate(Walker):
         if name in self.primitives and name == "dot_general":
             return [Value(self._dot(eqn, *arrays))]
         first = eqn.invars[0] if eqn.invars else None
-        padded = None if isinstance(first, Literal) else prepared.padded.get(first)
+        padded = None if first is None or isinstance(first, Literal) else prepared.padded.get(first)
         if name in self.primitives:
             return [Value(self._conv(eqn, arrays[0], arrays[1], padded))]
 
@@ -51,20 +52,22 @@ class Accelerate(Walker):
                 prepared.padded[eqn.outvars[0]] = padded
         return super().equation(eqn, inputs, prepared)
 
-    def _own_precision(self, eqn: Equation) -> Any:
+    def _own_precision(self, eqn: Equation) -> jax.lax.PrecisionLike:
         """None if it only repeats JAX's config, as tracing makes it do."""
         precision = eqn.params["precision"]
         level = self._policy.arithmetic.precision
         return None if precision == (level, level) != (lax.Precision.DEFAULT,) * 2 else precision
 
-    def _dot(self, eqn: Equation, lhs: Any, rhs: Any) -> Any:
+    def _dot(self, eqn: Equation, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         precision = self._own_precision(eqn)
         names = ("dimension_numbers", "preferred_element_type", "out_sharding")
         function = functools.partial(lax.dot_general, **{name: eqn.params[name] for name in names})
         settings = self._matmul if precision is None else matmul.settings(precision)
         return matmul.multiply(function, lhs, rhs, *settings)
 
-    def _conv(self, eqn: Equation, lhs: Any, rhs: Any, padded: padding.Padded | None) -> Any:
+    def _conv(
+        self, eqn: Equation, lhs: jax.Array, rhs: jax.Array, padded: padding.Padded | None
+    ) -> jax.Array:
         params, policy = dict(eqn.params), self._policy
         if (precision := self._own_precision(eqn)) is not None:
             policy = dataclasses.replace(policy, arithmetic=mode.resolve(precision))
@@ -94,8 +97,8 @@ def _is_filter_gradient(eqn: Equation) -> bool:
 
 
 def accelerate(
-    fn: Callable[..., Any], ops: str | Iterable[str] = ("conv", "matmul")
-) -> Callable[..., Any]:
+    fn: Callable[Parameters, Result], ops: str | Iterable[str] = ("conv", "matmul")
+) -> Callable[Parameters, Result]:
     """Runs `fn` with its `lax` convolutions and matmuls sent through jaxplay.
 
     Convolutions get jaxplay's kernels, which take over a zero pad that precedes them. Both follow

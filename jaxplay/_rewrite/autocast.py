@@ -15,8 +15,8 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -28,10 +28,9 @@ from jax.typing import DTypeLike
 
 from jaxplay._conv.primitive import NAMES as CONV_NAMES
 from jaxplay._precision import mode
-from jaxplay._rewrite.transform import transform
+from jaxplay._rewrite.transform import Parameters, Result, transform
 from jaxplay._rewrite.walker import (
     Asked,
-    Equation,
     Value,
     Walker,
     bind,
@@ -41,6 +40,7 @@ from jaxplay._rewrite.walker import (
     opened,
 )
 from jaxplay._runtime.device import current_device
+from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 from jaxplay._runtime.partition import broadcast_like
 
 _OPT_OUT = "jaxplay_full_precision"
@@ -69,7 +69,7 @@ class _Use(enum.Flag):
     FLOAT32 = enum.auto()  # To arithmetic that needs float32's range, or out of the function.
 
 
-_Uses = dict[Any, _Use]
+_Uses = dict[Variable, _Use]
 
 
 def _uses_of_results(eqn: Equation, uses: _Uses) -> tuple[_Use, ...]:
@@ -85,7 +85,7 @@ def _note(value: Value) -> _Note:
     return value.note if isinstance(value.note, _Note) else _Note()
 
 
-def _is_float32(var: Any) -> bool:
+def _is_float32(var: Variable) -> bool:
     return getattr(var.aval, "dtype", None) == np.float32
 
 
@@ -96,7 +96,9 @@ def _with_narrow_derivatives(
     product = jax.custom_jvp(functools.partial(multiply, _FLOAT32))
 
     @functools.partial(product.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    def _(
+        primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, jax.Array]:
         terms = (
             multiply(dtype, *primals[:i], tangent, *primals[i + 1 :]).astype(_FLOAT32)
             for i, tangent in enumerate(tangents[:2])
@@ -118,16 +120,16 @@ class Autocast(Walker):
         # In jax 0.11 alone, some CPU matmuls with a bfloat16 result also accumulate in it.
         on_cpu = current_device() is None and jax.default_backend() == "cpu"
         self._matmul_sums_narrowly = on_cpu and jax.__version_info__[:2] == (0, 11)
-        self._uses: dict[Any, _Uses] = {}
+        self._uses: dict[Hashable, _Uses] = {}
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
         return mode.autocast_type(self.dtype)
 
-    def prepare(self, jaxpr: Any, asked: Asked) -> _Uses:
+    def prepare(self, jaxpr: Jaxpr, asked: Asked) -> _Uses:
         if (jaxpr, asked) not in self._uses:
             uses = self._uses[jaxpr, asked] = {}
 
-            def add(variables: Iterable[Any], found: Iterable[_Use]) -> None:
+            def add(variables: Iterable[Variable], found: Iterable[_Use]) -> None:
                 for var, use in zip(variables, found):
                     if not isinstance(var, Literal):
                         uses[var] = uses.get(var, _Use.NONE) | use
@@ -202,11 +204,11 @@ class Autocast(Walker):
         )
         return [Value(array, note) for array in arrays]
 
-    def _narrow(self, array: Any) -> Any:
+    def _narrow(self, array: jax.Array) -> jax.Array:
         is_narrow = getattr(array, "dtype", None) == self.dtype
         return array if is_narrow else lax.convert_element_type(array, self.dtype)
 
-    def _product(self, eqn: Equation, inputs: list[Value], use: _Use) -> list[Any]:
+    def _product(self, eqn: Equation, inputs: list[Value], use: _Use) -> list[jax.Array]:
         operands = [self._narrow(value.array) for value in inputs[:2]]
         if eqn.primitive.name == "convert_element_type":
             return bind(eqn, *operands)
@@ -218,7 +220,7 @@ class Autocast(Walker):
         if "policy" in eqn.params:
             return bind(eqn, *operands, *others, dtype=_FLOAT32 if stays_wide else self.dtype)
 
-        def multiply(dtype: np.dtype, *arrays: Any) -> jax.Array:
+        def multiply(dtype: np.dtype, *arrays: jax.Array) -> jax.Array:
             wide = self._matmul_sums_narrowly and eqn.primitive.name == "dot_general"
             sums = _FLOAT32 if wide else dtype
             return bind(eqn, *arrays, precision=None, preferred_element_type=sums)[0].astype(dtype)
@@ -233,7 +235,7 @@ class Autocast(Walker):
 
     def _between_products(
         self, eqn: Equation, inputs: list[Value], wanted: bool, activation: bool
-    ) -> list[Any] | None:
+    ) -> list[jax.Array] | None:
         """The results in 16 bits, or None if they are to stay as declared."""
         name = eqn.primitive.name
         if not eqn.outvars or not _is_float32(eqn.outvars[0]):
@@ -277,7 +279,7 @@ class Autocast(Walker):
             arrays.append(self._narrow(array) if _is_float32(var) else array)
         return bind(eqn, *arrays)
 
-    def _fits(self, var: Any, exactly: bool) -> bool:
+    def _fits(self, var: Variable, exactly: bool) -> bool:
         """Whether it is a constant that 16 bits hold."""
         if not isinstance(var, Literal) or np.ndim(var.val):
             return False
@@ -287,7 +289,7 @@ class Autocast(Walker):
         return not exactly or size == float(self.dtype.type(size))
 
     @staticmethod
-    def _is_parameter(value: Value, var: Any, size: Any) -> bool:
+    def _is_parameter(value: Value, var: Variable, size: int) -> bool:
         note = _note(value)
         return not note.activation and (note.broadcast or var.aval.size != size)
 
@@ -298,13 +300,13 @@ class _NotAContext:
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype = dtype
 
-    def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         return autocast(fn, self._dtype)
 
     def __enter__(self) -> None:
         raise TypeError(_USE)
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         """Python looks for this before it calls `__enter__`."""
 
 
@@ -314,7 +316,19 @@ _USE = (
 )
 
 
-def autocast(fn: Callable[..., Any] | None = None, dtype: DTypeLike = jnp.bfloat16) -> Any:
+@overload
+def autocast(
+    fn: Callable[Parameters, Result], dtype: DTypeLike = ...
+) -> Callable[Parameters, Result]: ...
+
+
+@overload
+def autocast(fn: None = None, dtype: DTypeLike = ...) -> _NotAContext: ...
+
+
+def autocast(
+    fn: Callable[Parameters, Result] | None = None, dtype: DTypeLike = jnp.bfloat16
+) -> Callable[Parameters, Result] | _NotAContext:
     """Runs `fn` in mixed precision. Inputs, outputs and gradients keep their types.
 
     Matmuls, convolutions and attention take 16 bits. Reductions, normalisation, `exp` and `log`
@@ -343,7 +357,7 @@ def autocast(fn: Callable[..., Any] | None = None, dtype: DTypeLike = jnp.bfloat
     return transform(fn, Autocast, jnp.dtype(dtype))
 
 
-def full_precision(fn: Callable[..., Any]) -> Callable[..., Any]:
+def full_precision(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Keeps `autocast` out of `fn` and its derivatives. Elsewhere it changes nothing.
 
     >>> logits = full_precision(jnp.matmul)(hidden, head)
@@ -352,7 +366,7 @@ def full_precision(fn: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"fn must be callable; got {type(fn).__name__}")
 
     @functools.wraps(fn, updated=())
-    def exempt(*args: Any, **kwargs: Any) -> Any:
+    def exempt(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         with jax.named_scope(_OPT_OUT), mode.autocast_type(None):
             return fn(*args, **kwargs)
 

@@ -6,57 +6,63 @@ this version of JAX.
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.core import ShapedArray
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
+from jax.tree_util import PyTreeDef
 
-# Traces a function on declared types, and walks it on (array, note) pairs. Gives the flat results,
-# their structure and their declared types.
-WalkRule = Callable[..., tuple[list[Any], Any, list[Any]]]
+from jaxplay._runtime.jaxprs import Equation
+
+Arrays = Sequence[jax.Array]
+Function = Callable[..., Arrays]
+# The flat results of a function, their structure and their declared types.
+Walked = tuple[list[jax.Array], PyTreeDef, list[ShapedArray]]
+# Traces a function on declared types, and walks it on (array, note) pairs.
+WalkRule = Callable[..., Walked]
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    original: Callable[..., list[Any]]
-    eqn: JaxprEqn
+    original: Function
+    eqn: Equation
     walked: ClosedJaxpr
     notes: Sequence[Hashable]
 
     @property
-    def declared(self) -> list[Any]:
+    def declared(self) -> list[ShapedArray]:
         return [var.aval for var in self.eqn.invars]
 
-    def of(self, moving: Sequence[int], arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+    def of(self, moving: Sequence[int], arrays: Arrays) -> Function:
         """The original, as a function of some of its operands."""
 
-        def function(*values: Any) -> list[Any]:
+        def function(*values: jax.Array) -> Arrays:
             replaced = dict(zip(moving, values))
             return self.original(*(replaced.get(i, array) for i, array in enumerate(arrays)))
 
         return function
 
-    def as_results(self, arrays: Sequence[Any]) -> list[Any]:
+    def as_results(self, arrays: Arrays) -> Arrays:
         return list(map(_cast, arrays, self.walked.out_avals))
 
 
-def _cast(array: Any, aval: Any) -> Any:
+def _cast(array: jax.Array, aval: ShapedArray) -> jax.Array:
     dtype = jax.typeof(array).dtype
     if dtype in (aval.dtype, jax.dtypes.float0):
         return array
     return jax.lax.convert_element_type(array, aval.dtype)
 
 
-def _with_jvp(call: Call, walk_rule: WalkRule) -> Callable[..., list[Any]]:
+def _with_jvp(call: Call, walk_rule: WalkRule) -> Function:
     function = jax.custom_jvp(lambda *arrays: jaxpr_as_fun(call.walked)(*arrays))
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Sequence[jax.Array | np.ndarray]]:
         moving = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
 
-        def derivative(*arrays: Any) -> Any:
+        def derivative(*arrays: jax.Array) -> object:
             fixed, given = arrays[: len(primals)], arrays[len(primals) :]
             return jax.jvp(call.of(moving, fixed), tuple(fixed[i] for i in moving), given)
 
@@ -70,7 +76,7 @@ def _with_jvp(call: Call, walk_rule: WalkRule) -> Callable[..., list[Any]]:
     return function
 
 
-def _tangent(array: Any) -> Any:
+def _tangent(array: jax.Array) -> jax.Array | np.ndarray:
     aval = jax.typeof(array)
     return np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else array
 
@@ -81,18 +87,18 @@ class _Saved:
     """What the backward rule needs to know of the forward's residuals."""
 
     moving: tuple[int, ...]
-    structure: Any
-    declared: tuple[Any, ...]
+    structure: PyTreeDef
+    declared: tuple[ShapedArray, ...]
 
 
-def _with_vjp(call: Call, walk_rule: WalkRule) -> Callable[..., list[Any]]:
+def _with_vjp(call: Call, walk_rule: WalkRule) -> Function:
     function = jax.custom_vjp(lambda *arrays: jaxpr_as_fun(call.walked)(*arrays))
     count = len(call.eqn.outvars)
 
-    def forward(*primals: Any) -> tuple[list[Any], Any]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Arrays, tuple[_Saved, Arrays]]:
         moving = tuple(i for i, primal in enumerate(primals) if primal.perturbed)
 
-        def linearise(*arrays: Any) -> Any:
+        def linearise(*arrays: jax.Array) -> object:
             return jax.vjp(call.of(moving, arrays), *(arrays[i] for i in moving))
 
         inputs = [(primal.value, note) for primal, note in zip(primals, call.notes)]
@@ -100,12 +106,12 @@ def _with_vjp(call: Call, walk_rule: WalkRule) -> Callable[..., list[Any]]:
         saved = _Saved(moving, structure.children()[1], tuple(declared[count:]))
         return call.as_results(results[:count]), (saved, results[count:])
 
-    def backward(state: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def backward(state: tuple[_Saved, Arrays], cotangents: Arrays) -> tuple[jax.Array | None, ...]:
         saved, residuals = state
         declared = [var.aval.to_tangent_aval() for var in call.eqn.outvars]
         given = [i for i, each in enumerate(cotangents) if not isinstance(each, SymbolicZero)]
 
-        def pull_back(*arrays: Any) -> Any:
+        def pull_back(*arrays: jax.Array) -> object:
             known = dict(zip(given, arrays[len(residuals) :]))
             full = [known[i] if i in known else _zeros(aval) for i, aval in enumerate(declared)]
             return saved.structure.unflatten(arrays[: len(residuals)])(full)
@@ -122,7 +128,7 @@ def _with_vjp(call: Call, walk_rule: WalkRule) -> Callable[..., list[Any]]:
     return function
 
 
-def _zeros(aval: Any) -> Any:
+def _zeros(aval: ShapedArray) -> jax.Array | np.ndarray:
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)
     return ad.instantiate_zeros(ad.Zero(aval))

@@ -9,14 +9,18 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxplay._rewrite.walker import Value, Walker
 from jaxplay._runtime.checks import to_device
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 _ARRAY, _NODE = "array", "node"
@@ -26,11 +30,13 @@ _ARRAY, _NODE = "array", "node"
 class _Structure:
     """A pytree without its arrays. Leaves keep their types, because 1 == 1.0 == True."""
 
-    tree: Any
-    leaves: tuple[tuple[Any, Any], ...]
-    graph: Any = None  # Of the nnx objects, whose state comes after the other arrays.
+    tree: PyTreeDef
+    leaves: tuple[tuple[str | type, object], ...]
+    graph: object = None  # Of the nnx objects, whose state comes after the other arrays.
 
-    def restore(self, arrays: Any, state: Any = None) -> tuple[Any, tuple[Any, ...]]:
+    def restore(
+        self, arrays: Iterable[object], state: object = None
+    ) -> tuple[Any, tuple[object, ...]]:
         nodes = () if self.graph is None else _nnx().merge(self.graph, state, copy=True)
         taken = {_ARRAY: iter(arrays), _NODE: iter(nodes)}
         leaves = (next(taken[kind]) if kind in taken else leaf for kind, leaf in self.leaves)
@@ -60,24 +66,24 @@ def _nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     nnx = _nnx()
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, _ARRAYS) and getattr(value.dtype, "kind", "") not in ("O", "U", "S")
 
 
 class Arguments:
     """A pytree, split into its structure and its arrays."""
 
-    def __init__(self, tree: Any, with_nodes: bool = True) -> None:
+    def __init__(self, tree: object, with_nodes: bool = True) -> None:
         is_node = _is_node if with_nodes else lambda _: False
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_node)
         self.arrays = [leaf for leaf in leaves if not is_node(leaf) and _is_array(leaf)]
         self.nodes = tuple(filter(is_node, leaves))
-        self.state: Any
+        self.state: object
         graph, self.state = _nnx().split(self.nodes) if self.nodes else (None, None)
         kinds = tuple(
             (_NODE, None) if is_node(x) else (_ARRAY, None) if _is_array(x) else (type(x), x)
@@ -86,7 +92,7 @@ class Arguments:
         self.structure = _Structure(structure, kinds, graph)
 
 
-def separate(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def separate(fn: Callable[..., object]) -> tuple[Callable[..., object], tuple[object, ...]]:
     """A plain function, and leading arguments that hold whatever arrays `fn` itself has."""
     if not callable(fn):
         raise TypeError(f"fn must be callable; got {type(fn).__name__}")
@@ -100,15 +106,22 @@ def separate(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...
     return fn, ()
 
 
-def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
     return function(*args, **kwargs)
 
 
-def _call_partial(function: Any, first: Any, given: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_partial(
+    function: Callable[..., Result],
+    first: Iterable[object],
+    given: dict[str, object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> Result:
     return function(*first, *args, **{**given, **kwargs})
 
 
-def _is_weak_key(value: Any) -> bool:
+def _is_weak_key(value: object) -> bool:
     try:
         hash(weakref.ref(value))
     except TypeError:
@@ -116,7 +129,9 @@ def _is_weak_key(value: Any) -> bool:
     return True
 
 
-def call_pure(function: Callable[..., Any], structure: _Structure, arrays: Any, state: Any) -> Any:
+def call_pure(
+    function: Callable[..., object], structure: _Structure, arrays: Iterable[object], state: object
+) -> object:
     """Gives the result's structure and arrays, and the nnx variables that changed."""
     (args, kwargs), nodes = structure.restore(arrays, state)
     before = {path: jax.tree.leaves(variable) for path, variable in _variables(nodes).items()}
@@ -130,13 +145,18 @@ def call_pure(function: Callable[..., Any], structure: _Structure, arrays: Any, 
     return _Static(result.structure), result.arrays, updates
 
 
-def _variables(nodes: tuple[Any, ...]) -> dict[Any, Any]:
+def _variables(nodes: tuple[object, ...]) -> dict[Hashable, object]:
     return dict(_nnx().to_flat_state(_nnx().state(nodes))) if nodes else {}
 
 
 def _jitted(function: Callable[[], Any]) -> Callable[..., Any]:
-    def walked(walker_type: Any, settings: Any, structure: Any, *inputs: Any) -> Any:
-        walker: Walker = walker_type(*settings)
+    def walked(
+        walker_type: Callable[..., Walker],
+        settings: tuple[Hashable, ...],
+        structure: _Static,
+        *inputs: object,
+    ) -> object:
+        walker = walker_type(*settings)
         pure = functools.partial(call_pure, function(), structure.value)
         jaxpr, results = walker.trace(pure, *inputs)
         values = [Value(array) for array in jax.tree.leaves(inputs)]
@@ -147,17 +167,17 @@ def _jitted(function: Callable[[], Any]) -> Callable[..., Any]:
 
 
 # Compiled code lives as long as the user's function, however often that is wrapped.
-_by_function: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+_by_function: weakref.WeakKeyDictionary[object, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
 def transform(
-    fn: Callable[..., Any], walker_type: type[Walker], *settings: Hashable
-) -> Callable[..., Any]:
+    fn: Callable[Parameters, Result], walker_type: type[Walker], *settings: Hashable
+) -> Callable[Parameters, Result]:
     """Runs `fn` under `jit`, through a `walker_type(*settings)`."""
     separate(fn)
 
     @functools.wraps(fn, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         function, leading = separate(fn)
         arguments = Arguments(((*leading, *args), kwargs))
         if function not in _by_function:

@@ -8,13 +8,16 @@ Loops, branches and the outermost jaxpr get them back in their declared types.
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.tree_util import PyTreeDef
 
 from jaxplay._rewrite import custom_rules
+from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 
 # The parameters that hold a primitive's jaxprs. Others, such as linear solves, are left alone.
 _CALLS = {
@@ -27,22 +30,22 @@ _CALLS = {
 }
 _CONTROL_FLOW = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 
-Equation = Any  # A JaxprEqn, whose annotations do not say that variables have shapes.
+Nested = Jaxpr | ClosedJaxpr  # Primitives differ in which they hold.
 Asked = tuple[Hashable, ...]  # What a subclass says of each result of a call, or else None.
 
 
 class Value(NamedTuple):
-    array: Any
+    array: jax.Array
     note: Hashable = None
 
 
-def called_jaxpr(eqn: Equation) -> Any:
+def called_jaxpr(eqn: Equation) -> Nested | None:
     """The jaxpr that takes the equation's operands and gives its results, if it is a call."""
     name = _CALLS.get(eqn.primitive.name)
-    return name and eqn.params[name]
+    return eqn.params[name] if name else None
 
 
-def nested_jaxprs(eqn: Equation) -> list[Any]:
+def nested_jaxprs(eqn: Equation) -> list[Nested]:
     if (called := called_jaxpr(eqn)) is not None:
         return [called]
     found = [eqn.params[name] for name in _CONTROL_FLOW.get(eqn.primitive.name, ())]
@@ -54,17 +57,17 @@ def in_scope(eqn: Equation, name: str) -> bool:
     return any(scope.name == name for scope in eqn.source_info.name_stack.stack)
 
 
-def opened(jaxpr: Any) -> Any:
-    return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+def opened(jaxpr: Nested) -> Jaxpr:
+    return cast(Jaxpr, jaxpr.jaxpr) if isinstance(jaxpr, ClosedJaxpr) else jaxpr
 
 
-def bind(eqn: Equation, *arrays: Any, **changes: Any) -> list[Any]:
+def bind(eqn: Equation, *arrays: jax.Array, **changes: object) -> list[jax.Array]:
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     results = eqn.primitive.bind(*arrays, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def as_declared(value: Value, aval: Any) -> Any:
+def as_declared(value: Value, aval: ShapedArray) -> jax.Array:
     array = value.array
     if getattr(array, "dtype", None) is None or array.dtype == getattr(aval, "dtype", array.dtype):
         return array
@@ -75,16 +78,16 @@ class Walker:
     primitives: frozenset[str] = frozenset()  # Those that it looks for.
 
     def __init__(self) -> None:
-        self._found: dict[Any, bool] = {}
-        self._rebuilt: dict[Any, tuple[ClosedJaxpr, list[Hashable]]] = {}
+        self._found: dict[Nested, bool] = {}
+        self._rebuilt: dict[object, tuple[ClosedJaxpr, list[Hashable]]] = {}
 
     # For subclasses
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
         """In force while the user's code is traced."""
         return contextlib.nullcontext()
 
-    def prepare(self, jaxpr: Any, asked: Asked) -> Any:
+    def prepare(self, jaxpr: Jaxpr, asked: Asked) -> Any:
         """Whatever `equation` needs to know of the jaxpr around it. `asked` is what the caller
         said of each result."""
         return None
@@ -99,22 +102,22 @@ class Walker:
     def holds(self, eqn: Equation) -> bool:
         return eqn.primitive.name in self.primitives or any(map(self.finds, nested_jaxprs(eqn)))
 
-    def unchanged(self, eqn: Equation, inputs: list[Value], **params: Any) -> list[Value]:
+    def unchanged(self, eqn: Equation, inputs: list[Value], **params: object) -> list[Value]:
         """Evaluates it in its declared types. `params` replace its own."""
         arrays = (as_declared(value, var.aval) for value, var in zip(inputs, eqn.invars))
         return list(map(Value, bind(eqn, *arrays, **params)))
 
-    def finds(self, jaxpr: Any) -> bool:
+    def finds(self, jaxpr: Nested) -> bool:
         if jaxpr not in self._found:
             self._found[jaxpr] = any(map(self.holds, opened(jaxpr).eqns))
         return self._found[jaxpr]
 
-    def run(self, jaxpr: Any, inputs: Sequence[Value], asked: Asked) -> list[Value]:
+    def run(self, jaxpr: Nested, inputs: Sequence[Value], asked: Asked) -> list[Value]:
         consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
         prepared = self.prepare(jaxpr, asked)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(Value, consts), *inputs)))
 
-        def read(var: Any) -> Value:
+        def read(var: Variable) -> Value:
             return Value(var.val) if isinstance(var, Literal) else values[var]
 
         outer_names = source_info_util.current_name_stack()
@@ -126,38 +129,41 @@ class Walker:
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def run_as_declared(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Any]:
+    def run_as_declared(self, jaxpr: Nested, inputs: Sequence[Value]) -> list[jax.Array]:
         outvars = opened(jaxpr).outvars
         results = self.run(jaxpr, inputs, (None,) * len(outvars))
         return [as_declared(value, var.aval) for value, var in zip(results, outvars)]
 
-    def trace(self, function: Callable[..., Any], *avals: Any) -> tuple[ClosedJaxpr, Any]:
+    def trace(
+        self, function: Callable[..., object], *avals: object
+    ) -> tuple[ClosedJaxpr, PyTreeDef]:
         """The jaxpr of the user's code, and the structure of its result."""
         with self.tracing():
             jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
         return jaxpr, jax.tree.structure(shapes)
 
     def rebuild(
-        self, jaxpr: Any, inputs: Sequence[Value] | None, asked: Asked
+        self, jaxpr: Nested, inputs: Sequence[Value] | None, asked: Asked
     ) -> tuple[ClosedJaxpr, list[Hashable]]:
         """The walked jaxpr, and the notes on its results. With no `inputs` it keeps its types."""
+        types: tuple[tuple[ShapedArray, Hashable], ...]
         if inputs is None:
-            types = tuple(Value(var.aval) for var in opened(jaxpr).invars)
+            types = tuple((var.aval, None) for var in opened(jaxpr).invars)
         else:
-            types = tuple(Value(jax.typeof(array), note) for array, note in inputs)
+            types = tuple((jax.typeof(array), note) for array, note in inputs)
         key = jaxpr, types, asked, inputs is None
         if key not in self._rebuilt:
             notes: list[Hashable] = []
 
-            def walked(*arrays: Any) -> list[Any]:
-                values = [Value(array, each.note) for array, each in zip(arrays, types)]
+            def walked(*arrays: jax.Array) -> list[jax.Array]:
+                values = [Value(array, note) for array, (_, note) in zip(arrays, types)]
                 if inputs is None:
                     return self.run_as_declared(jaxpr, values)
                 results = self.run(jaxpr, values, asked)
                 notes.extend(result.note for result in results)
                 return [result.array for result in results]
 
-            self._rebuilt[key] = jax.make_jaxpr(walked)(*(each.array for each in types)), notes
+            self._rebuilt[key] = jax.make_jaxpr(walked)(*(aval for aval, _ in types)), notes
         return self._rebuilt[key]
 
     def enter(self, eqn: Equation, inputs: list[Value], asked: Asked) -> list[Value]:
@@ -169,33 +175,41 @@ class Walker:
         if name == "shard_map":
             return self._shard_map(eqn, inputs, asked)
 
-        jaxpr, notes = self.rebuild(called_jaxpr(eqn), inputs, asked)
+        called = eqn.params[_CALLS[name]]
+        jaxpr, notes = self.rebuild(called, inputs, asked)
         arrays = (value.array for value in inputs)
         if name in custom_rules.WRAPPERS:
             original = functools.partial(bind, eqn)
             call = custom_rules.Call(original, eqn, jaxpr, [value.note for value in inputs])
             results = custom_rules.WRAPPERS[name](call, self._walk_rule)(*arrays)
         else:
-            results = bind(eqn, *arrays, **{_CALLS[name]: _like(called_jaxpr(eqn), jaxpr)})
+            results = bind(eqn, *arrays, **{_CALLS[name]: _like(called, jaxpr)})
         return list(map(Value, results, notes))
 
-    def _same_types(self, jaxprs: Any) -> Any:
+    def _same_types(self, jaxprs: Nested | tuple[Nested, ...]) -> object:
         if isinstance(jaxprs, tuple):
             return tuple(map(self._same_types, jaxprs))
         return _like(jaxprs, self.rebuild(jaxprs, None, ())[0])
 
     def _walk_rule(
-        self, function: Callable[..., Any], avals: Sequence[Any], inputs: Sequence[tuple[Any, Any]]
-    ) -> tuple[list[Any], Any, list[Any]]:
+        self,
+        function: Callable[..., object],
+        avals: Sequence[ShapedArray],
+        inputs: Sequence[tuple[jax.Array, Hashable]],
+    ) -> custom_rules.Walked:
         jaxpr, structure = self.trace(function, *avals)
         results = self.run(jaxpr, [Value(*each) for each in inputs], (None,) * len(jaxpr.out_avals))
-        return [result.array for result in results], structure, list(jaxpr.out_avals)
+        return (
+            [result.array for result in results],
+            structure,
+            [var.aval for var in opened(jaxpr).outvars],
+        )
 
     def _shard_map(self, eqn: Equation, inputs: list[Value], asked: Asked) -> list[Value]:
         params = eqn.params
         notes: list[Hashable] = []
 
-        def body(*arrays: Any) -> tuple[Any, ...]:
+        def body(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             values = [Value(array, each.note) for array, each in zip(arrays, inputs)]
             results = self.run(params["jaxpr"], values, asked)
             notes.extend(result.note for result in results)
@@ -212,7 +226,7 @@ class Walker:
         return list(map(Value, results, notes))
 
 
-def _like(old: Any, new: ClosedJaxpr) -> Any:
+def _like(old: Nested, new: ClosedJaxpr) -> object:
     """Some primitives take no constants, so a call of their own holds any that walking added."""
     if new.consts and not getattr(old, "consts", ()):
         new = jax.make_jaxpr(jax.jit(jaxpr_as_fun(new)))(*new.in_avals)

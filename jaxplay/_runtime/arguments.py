@@ -6,8 +6,7 @@ give other types. A `Buffer` is a pointer, and `None` a null one.
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -52,11 +51,16 @@ class TensorMap:
     tf32: bool = False  # Loads round float32 to TF32.
 
 
-class Aligned16(dict[str, Any]):
+Leaf = int | float | np.generic | Buffer | TensorMap | None
+Member = Leaf | Mapping[str, "Member"] | Sequence["Member"]
+Struct = dict[str, Member]
+
+
+class Aligned16(Struct):
     """A struct declared `alignas(16)`."""
 
 
-def fast_divmod(value: int) -> dict[str, Any]:
+def fast_divmod(value: int) -> Struct:
     """A `FastDivmod`: Granlund and Montgomery's division by a multiplication and a shift."""
     shift = (value - 1).bit_length()
     multiplier = (1 << 32) * ((1 << shift) - value) // value + 1
@@ -64,21 +68,21 @@ def fast_divmod(value: int) -> dict[str, Any]:
 
 
 class ArgumentLayout:
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: Struct) -> None:
         self.data = bytearray()
         self.fields: list[Field] = []
         self.pointers: list[tuple[int, Buffer]] = []
         self.tensor_maps: list[tuple[int, TensorMap]] = []
         self._add("", arguments)
 
-    def _add(self, path: str, value: Any) -> None:
+    def _add(self, path: str, value: Member) -> None:
         self._align(value)
         offset = len(self.data)
-        if isinstance(value, dict):
+        if isinstance(value, Mapping):
             for name, member in value.items():
                 self._add(f"{path}.{name}" if path else name, member)
             self._align(value)
-        elif isinstance(value, list):
+        elif isinstance(value, Sequence):
             for index, item in enumerate(value):
                 self._add(f"{path}[{index}]", item)
         else:
@@ -89,11 +93,11 @@ class ArgumentLayout:
             self.data += _leaf_bytes(value)
             self.fields.append(Field(path, offset, len(self.data) - offset))
 
-    def _align(self, value: Any) -> None:
+    def _align(self, value: Member) -> None:
         self.data += bytes(-len(self.data) % _alignment(value))
 
 
-def _leaf_bytes(value: Any) -> bytes:
+def _leaf_bytes(value: Leaf) -> bytes:
     if isinstance(value, TensorMap):
         return bytes(TENSOR_MAP_BYTES)
     if value is None or isinstance(value, Buffer):
@@ -103,9 +107,9 @@ def _leaf_bytes(value: Any) -> bytes:
     return (np.float32(value) if isinstance(value, float) else np.int32(value)).tobytes()
 
 
-def _alignment(value: Any) -> int:
-    if isinstance(value, dict):
+def _alignment(value: Member) -> int:
+    if isinstance(value, Mapping):
         return max(16 if isinstance(value, Aligned16) else 1, _alignment(list(value.values())))
-    if isinstance(value, list):
+    if isinstance(value, Sequence):
         return max(map(_alignment, value))
     return len(_leaf_bytes(value))

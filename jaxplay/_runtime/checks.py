@@ -3,17 +3,30 @@
 import contextlib
 import enum
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import jax
 import numpy as np
-
-# Anything with a shape and a dtype: an array, a tracer or a ShapeDtypeStruct.
-Shaped = Any
+from jax.typing import ArrayLike
 
 
-def as_shaped(name: str, value: Any) -> Shaped:
+class Shaped(Protocol):
+    """An array, a tracer, a `ShapeDtypeStruct` or one of JAX's abstract values."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+# What the descriptions of calls take in place of an array.
+Described = ArrayLike | jax.ShapeDtypeStruct
+Tree = TypeVar("Tree")
+
+
+def as_shaped(name: str, value: object) -> Shaped:
     """Leaves JAX's values alone, and turns others into NumPy arrays of a type that JAX keeps."""
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return value
@@ -26,7 +39,7 @@ def as_shaped(name: str, value: Any) -> Shaped:
     raise TypeError(f"{name} must be an array; got {type(value).__name__}")
 
 
-def to_device(tree: Any) -> Any:
+def to_device(tree: Tree) -> Tree:
     """Transfers NumPy leaves explicitly, which transfer guards allow."""
     return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
 
@@ -36,18 +49,22 @@ def require_kind(name: str, array: Shaped, kind: type, description: str) -> None
         raise TypeError(f"{name} must be {description}; got {array.dtype}")
 
 
-def is_integer(value: Any) -> bool:
+def are_integers(values: Sequence[object]) -> TypeGuard[Sequence[int]]:
+    return all(map(is_integer, values))
+
+
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def as_python(value: Any) -> Any:
+def as_python(value: object) -> object:
     """An option with lists in place of tuples, and lists or numbers in place of known arrays."""
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         return value.tolist()
     return list(map(as_python, value)) if isinstance(value, tuple | list) else value
 
 
-def host_integers(value: Any) -> np.ndarray | None:
+def host_integers(value: object) -> np.ndarray | None:
     """An array that holds these Python or NumPy integers exactly. None for anything else."""
     if isinstance(value, np.ndarray):
         return value if value.dtype.kind in "iu" else None
@@ -60,7 +77,7 @@ def host_integers(value: Any) -> np.ndarray | None:
     return None
 
 
-def as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: object) -> bool:
     value = as_python(value)
     if not isinstance(value, bool | np.bool_) and not (is_integer(value) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, and not traced; got {value!r}")
@@ -79,20 +96,21 @@ def as_number(name: str, value: Any) -> float:
     raise TypeError(f"{name} must be a number, and not traced; got {value!r}")
 
 
-def require_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+def require_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def as_members(name: str, value: Any, kind: type[enum.Enum]) -> tuple[str, ...]:
+def as_members(name: str, value: object, kind: type[enum.Enum]) -> tuple[str, ...]:
     """The values of one member of `kind`, or of several."""
-    members = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(member, kind) for member in members):
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    members = [member for member in given if isinstance(member, kind)]
+    if len(members) < len(given):
         raise TypeError(f"{name} must be a {kind.__name__} or a list of them; got {value!r}")
     return tuple(member.value for member in members)
 
 
-def as_hashable(value: Any) -> Any:
+def as_hashable(value: object) -> Any:
     """Options with tuples in place of lists and arrays, for a static argument of `jit`."""
     if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()

@@ -96,14 +96,14 @@ def _nvrtc() -> ModuleType:
     return nvrtc
 
 
-def _call(function: str, *arguments: Any) -> list[Any]:
+def _call(function: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_nvrtc(), function)(*arguments)
     if status != 0:
         raise RuntimeError(f"{function} failed with {status!r}")
     return results
 
 
-def _fetch(getter: str, program: Any) -> bytes:
+def _fetch(getter: str, program: object) -> bytes:
     (size,) = _call(f"{getter}Size", program)
     content = bytearray(size)
     _call(getter, program, content)

@@ -7,16 +7,17 @@ from types import ModuleType
 import jax
 
 # Every target runs a launch plan. The names make HLO and profiles readable, and exports keep them.
-_PRODUCTS = ("fwd", "input_grad", "filter_grad")
-_FFT_TARGETS = tuple(f"jaxplay_fft_conv_{product}" for product in _PRODUCTS)
-TARGETS = (
-    "jaxplay_attention_fwd",
-    "jaxplay_attention_bwd",
-    "jaxplay_efficient_attention_fwd",
-    "jaxplay_efficient_attention_bwd",
-    *(f"jaxplay_{kind}_{product}" for kind in ("conv", "direct_conv") for product in _PRODUCTS),
-    *_FFT_TARGETS,
-)
+targets: list[str] = []
+
+
+def register_target(name: str, *, uses_cufft: bool = False) -> str:
+    """Back ends call this on import, so that a stored export finds its targets. Returns `name`."""
+    targets.append(name)
+    if module is not None:
+        handler = module.fft_handler() if uses_cufft else module.launch_handler()
+        stages = {"initialize": module.load_handler(), "execute": handler}
+        jax.ffi.register_ffi_target(name, stages, platform="CUDA")
+    return name
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -27,7 +28,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     >>> exported = jax.export.export(jax.jit(model), disabled_checks=export_checks())(x)
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
 
 
 def remedy() -> str:
@@ -43,14 +44,9 @@ def remedy() -> str:
 
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
-        module = importlib.import_module("jaxplay._ffi")
+        return importlib.import_module("jaxplay._ffi"), None
     except ImportError as error:
         return None, str(error)
-    for target in TARGETS:
-        handler = module.fft_handler() if target in _FFT_TARGETS else module.launch_handler()
-        stages = {"initialize": module.load_handler(), "execute": handler}
-        jax.ffi.register_ffi_target(target, stages, platform="CUDA")
-    return module, None
 
 
 module, load_error = _load()

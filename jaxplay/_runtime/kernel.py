@@ -5,8 +5,12 @@ import functools
 import hashlib
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 _ELEMENT_TYPES = {
     "float16": "Float16",
@@ -16,7 +20,7 @@ _ELEMENT_TYPES = {
     "int64": "i64",
 }
 
-Setting = bool | int | np.dtype
+Setting = bool | int | np.integer | np.bool_ | np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +34,10 @@ class Field:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A class template in `header`, with the settings of its `Config`.
+    """A class template in `header`, and its `Config`.
+
+    `config` is a frozen dataclass. Each field becomes a constant or a type of the same name, and so
+    does each field of a dataclass inside it.
 
     The remaining fields are what the launch plan takes for granted. The compiler checks them, so
     Python and C++ cannot drift apart unnoticed.
@@ -39,7 +46,7 @@ class Kernel:
     symbol: str
     header: str
     template: str
-    config: tuple[tuple[str, Setting], ...]
+    config: "DataclassInstance"
     threads: int
     shared_bytes: int
     fields: tuple[Field, ...] = ()
@@ -60,7 +67,7 @@ class Kernel:
         lines = [
             f'#include "{self.header}"',
             "struct Config {",
-            *(f"  {_declaration(name, value)};" for name, value in self.config),
+            *(f"  {_declaration(name, value)};" for name, value in settings(self.config).items()),
             "};",
             f"using Kernel = {self.template}<Config>;",
             "using Arguments = Kernel::Arguments;",
@@ -68,6 +75,16 @@ class Kernel:
             f"DEFINE_KERNEL({self.symbol}, Kernel)",
         ]
         return "\n".join(lines) + "\n"
+
+
+def settings(config: "DataclassInstance") -> dict[str, Setting]:
+    """The members of a kernel's `Config`."""
+    members: dict[str, Setting] = {}
+    for name, value in vars(config).items():
+        own = {name: value} if isinstance(value, Setting) else settings(value)
+        assert not own.keys() & members.keys(), f"{config} sets a member twice"
+        members |= own
+    return members
 
 
 def _declaration(name: str, value: Setting) -> str:

@@ -8,7 +8,6 @@ gathered over the mesh axes that do not divide it evenly.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
@@ -18,12 +17,13 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxplay._runtime import submesh
 
 Labels = tuple[str | None, ...]
 Function = Callable[..., Sequence[jax.Array]]
+_Placed = ShapedArray | jax.ShapeDtypeStruct  # Each has a sharding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,9 @@ def allow_partitioning(primitive: Primitive) -> None:
 class _Split:
     """The mesh axes of each label, taken from the first operand that is split along it."""
 
-    def __init__(self, signature: Signature, mesh: Any, operands: Sequence[Any]) -> None:
+    def __init__(
+        self, signature: Signature, mesh: Mesh | AbstractMesh, operands: Sequence[_Placed]
+    ) -> None:
         shapes = [x.shape for x in (*operands, *signature.result_types)]
         labelled = list(zip((*signature.operands, *signature.results), shapes))
         self.axes: dict[str | None, tuple[str, ...]] = {}
@@ -74,7 +76,7 @@ class _Split:
         return summed
 
 
-def _spec_entries(array: Any) -> tuple[Any, ...]:
+def _spec_entries(array: _Placed) -> tuple[str | tuple[str, ...] | None, ...]:
     return tuple(getattr(array.sharding, "spec", ()))
 
 
@@ -82,7 +84,7 @@ def _sizes(label: str, labelled: Sequence[tuple[Labels, Sequence[int]]]) -> list
     return [n for labels, shape in labelled for a, n in zip(labels, shape) if a == label]
 
 
-def _mesh(types: Sequence[ShapedArray]) -> Any:
+def _mesh(types: Sequence[ShapedArray]) -> AbstractMesh:
     meshes = [x.sharding.mesh for x in types]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
@@ -116,7 +118,9 @@ def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> 
                 check_vma=False,
             )(*map(_reshard, operands, split.operands))
 
-    def partition(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
+    def partition(
+        mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[object, ...]:
         mesh, operands = submesh.with_named_shardings(mesh, operands)
         split = _Split(signature, mesh, operands)
         results, inputs = (
@@ -131,7 +135,7 @@ def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> 
     return function(*operands)
 
 
-def _sharding_rule(signature: Signature, operands: Sequence[Any]) -> dict[str, Any]:
+def _sharding_rule(signature: Signature, operands: Sequence[_Placed]) -> dict[str, object]:
     """Tells XLA's propagation which axes correspond."""
     shapes = [x.shape for x in (*operands, *signature.result_types)]
     labelled = list(zip((*signature.operands, *signature.results), shapes))

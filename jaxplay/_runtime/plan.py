@@ -3,13 +3,12 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxplay._runtime.arguments import ArgumentLayout, Buffer, TensorMap
+from jaxplay._runtime.arguments import ArgumentLayout, Buffer, Struct, TensorMap
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.kernel import Kernel
 
@@ -60,9 +59,7 @@ class LaunchPlan:
     def zero(self, buffer: Buffer) -> None:
         self._steps.append(buffer)
 
-    def launch(
-        self, kernel: Kernel, blocks: int, arguments: dict[str, Any], shared_bytes: int = 0
-    ) -> None:
+    def launch(self, kernel: Kernel, blocks: int, arguments: Struct, shared_bytes: int = 0) -> None:
         """`shared_bytes` is for a kernel whose arguments, not its type, lay out shared memory."""
         layout = ArgumentLayout(arguments)
         checked = dataclasses.replace(

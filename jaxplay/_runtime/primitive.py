@@ -3,17 +3,32 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir, xla
+from jax.interpreters import ad, mlir, xla
 
 from jaxplay._runtime import fingerprint, partition
+from jaxplay._runtime.checks import Shaped
 from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.select import Choice, logger, why_not_concrete
 
-Implementation = Callable[..., Sequence[jax.Array]]
+Arrays = Sequence[jax.Array]
+Implementation = Callable[..., Arrays]
+
+# What JAX's rules take and give.
+Tangents = Sequence[jax.Array | ad.Zero]
+Linearised = tuple[Arrays, Tangents]  # The results of a JVP, and their tangents.
+Cotangents = Sequence[jax.Array | None]  # Of the operands of a transposed primitive.
+Batched = tuple[Arrays, Sequence[int | None]]  # The results under `vmap`, and their mapped axes.
+
+
+class MappedAxis(Protocol):
+    """The axis that `vmap` maps over."""
+
+    size: int
+    explicit_mesh_axis: str | None
 
 
 def define_primitive(
@@ -43,8 +58,8 @@ def define_primitive(
         labelled = signature(*types, **params)
         results = partition.result_types(labelled, types)
 
-        def backend_for(arrays: Sequence[Any]) -> str | None:
-            if choose is None or any(x.size == 0 for x in (*arrays, *results)):
+        def backend_for(arrays: Sequence[Shaped]) -> str | None:
+            if choose is None or any(0 in x.shape for x in (*arrays, *results)):
                 return None
             policy = params["policy"]
             if policy.device is None or policy.device.platform != platform:
@@ -72,7 +87,7 @@ def define_primitive(
     return primitive
 
 
-def _log(name: str, arrays: Sequence[Any], choice: Choice) -> None:
+def _log(name: str, arrays: Sequence[Shaped], choice: Choice) -> None:
     shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays[:2])
     backend = choice.backend or "the reference"
     logger.info("%s(%s) runs on %s%s", name, shapes, backend, choice.describe_reasons())

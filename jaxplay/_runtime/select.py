@@ -4,10 +4,10 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 
+from jaxplay._runtime.checks import Shaped
 from jaxplay._runtime.device import Device, missing_tools
 
 logger = logging.getLogger("jaxplay")
@@ -62,7 +62,7 @@ def is_usable(name: str, reasons: Sequence[str], debug: bool) -> bool:
     return not reasons
 
 
-def why_not_concrete(*arrays: Any) -> list[str]:
+def why_not_concrete(*arrays: Shaped) -> list[str]:
     if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
         return ["the shapes are symbolic; a launch plan needs concrete sizes."]
     return []

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxplay
+from jaxplay._runtime.kernel import settings
 from jaxplay.backends import cuda
 from tests.conv.oracle import check_contract
 from tests.helpers import (
@@ -109,7 +110,7 @@ def test_a_float32_result_keeps_its_gradients_in_16_bits():
     with cuda.assume_device((9, 0)), recording() as kernels:
         lower_for_cuda(training(convolve), shaped(8, 28, 28, 64), shaped(3, 3, 64, 64))
     products = [each for each in kernels if each.template != "SumPartials"]
-    assert [dict(each.config)["Element"] for each in products] == [jnp.bfloat16] * 3
+    assert [settings(each.config)["Element"] for each in products] == [jnp.bfloat16] * 3
 
 
 @pytest.mark.parametrize("backend", ["xla", on_gpu(None), on_gpu("fft")])

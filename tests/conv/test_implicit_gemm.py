@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplay
-from jaxplay._conv.implicit_gemm import tiles
+from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import device
 from tests.conv.oracle import check_contract
 from tests.helpers import normal, recording, shaped
@@ -94,13 +94,16 @@ def test_more_tiles_than_multiprocessors():
 def test_a_filter_that_stays_in_shared_memory(dtype, w, geometry):
     groups, stride = geometry.get("groups", 1), geometry.get("stride", 1)
     x = (device.current_device().multiprocessors + 1, 401 * stride, w[1] * groups)
-    with only_tiles((1, 64), tiles.FILTER_SHAPES[-1]), mock.patch.object(tiles, "_HELD_SHARE", 0):
+    with (
+        only_tiles(tiles.GemmShape(1, 64), tiles.FILTER_SHAPES[-1]),
+        mock.patch.object(tiles, "_HELD_SHARE", 0),
+    ):
         convolve = functools.partial(
             jaxplay.conv, stride=stride, groups=groups, implementation="implicit_gemm"
         )
         with recording() as kernels:
             jax.jit(convolve).lower(shaped(*x, dtype=dtype), shaped(*w, dtype=dtype))
-        assert [dict(kernel.config)["held_steps"] > 0 for kernel in kernels] == [True]
+        assert [kernel.config.tiles.held_steps > 0 for kernel in kernels] == [True]
         check_contract("implicit_gemm", x, w, dtype, **geometry)
 
 

@@ -69,7 +69,7 @@ def machine():
     includes = [f"-I{ffi}", "-isystem", jax.ffi.include_dir()]
     path = _build("machine", key, [*flags, *includes, *sources, "-ldl"])
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # Kernels find their instructions in it.
-    for target in extension.TARGETS:
+    for target in extension.targets:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.EmulatedLaunch), "cpu")
     return library
 

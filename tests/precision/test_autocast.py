@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxplay
 from jaxplay import autocast
+from jaxplay._runtime.kernel import settings
 from jaxplay.backends import cuda
 from tests.helpers import assert_close, kernel_calls, lower_for_cuda, normal, recording
 from tests.precision.jaxprs import types_in
@@ -287,7 +288,7 @@ def test_jaxplays_operations_choose_their_back_end_for_16_bits(order):
     with cuda.assume_device((9, 0)), jaxplay.math_mode("fast", "float16"), recording() as kernels:
         assert len(kernel_calls(lower_for_cuda(function, *arguments))) == 4
         assert types_in(function, *arguments)["dot_general"] == HALF
-    assert {dict(each.config)["Element"].name for each in kernels} == HALF
+    assert {settings(each.config)["Element"].name for each in kernels} == HALF
 
 
 def test_eager_calls_trace_once_and_keep_other_arguments_static():

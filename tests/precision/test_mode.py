@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxplay
+from jaxplay._runtime.kernel import settings
 from jaxplay.backends import cuda
 from tests.conv.oracle import as_tf32, exact
 from tests.helpers import (
@@ -231,7 +232,7 @@ def test_a_gpu_gets_16_bit_products_both_ways():
             assert cuda.can_use_flash_attention(params)
             kernels = kernels_of(training(everything), x, w)
             text = lower_for_cuda(training(jaxplay.matmul), x, shaped(64, 8, dtype="f4")).as_text()
-    types = {k.template: dict(k.config)["Element"] for k in kernels if "Sum" not in k.template}
+    types = {k.template: settings(k.config)["Element"] for k in kernels if "Sum" not in k.template}
     assert {"FlashForward", "FlashBackward", "ImplicitGemm", "FilterGradient"} <= set(types)
     assert set(types.values()) == {np.dtype("f2")}
     assert text.count("stablehlo.dot_general") == text.count("lhs_precision_type = f16") == 3

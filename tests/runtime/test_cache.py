@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from jaxplay._conv.backends import partials
 from jaxplay._runtime import cache, compile
 from jaxplay._runtime.arguments import ArgumentLayout
 from jaxplay._runtime.kernel import Kernel, included_by
@@ -77,7 +78,7 @@ def small_kernel(dtype, **arguments):
         }
         | arguments
     )
-    config = (("Element", np.dtype(dtype)), ("ways", 4))
+    config = partials._Config(np.dtype(dtype), ways=4)
     kernel = Kernel("sum", "conv/sum_partials.cuh", "SumPartials", config, 256, 4096)
     return dataclasses.replace(kernel, fields=tuple(layout.fields), argument_bytes=len(layout.data))
 

@@ -30,7 +30,7 @@ DEVICE void for_each_draw(const Patch& patch, Visit visit) {
         const int column = Scores::first_column() + Scores::column_step(i + j);
         u32 number = shuffle(spread, column - first);
         UNROLL for (int half = 0; half < 2; ++half) {
-          if (Patch::Config::decoding)
+          if (Patch::Config::packs_heads)
             number = dropout_number(column_seeds[half], patch.column + column);
           visit(i + j + 2 * half, row_numbers[half] * number >= problem.dropout_threshold);
         }

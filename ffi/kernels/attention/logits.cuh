@@ -1,54 +1,92 @@
-// From products of queries and keys to the logits of the softmax. Every change of scores belongs
-// here, for every kernel.
+// From the scores S = Q K^T to the logits of the softmax. Every change of scores and its derivative
+// belongs here, for every kernel.
 #pragma once
 
-#include "attention/bias.cuh"
+#include "common/fragment.cuh"
 
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
+
+// What the backward keeps of the changes, to turn the logits' gradient into the scaled scores'.
+template <class Config, int N>
+struct ScoreDerivative {
+  // float16 holds a slope well enough for 16-bit inputs, in half the registers.
+  static constexpr bool kPacked = sizeof(typename Config::Element) == 2;
+  If<Config::has_soft_cap, u32[kPacked ? N / 4 : N / 2]> cap_slopes;
+
+  // 1 - tanh^2. It is never NaN, which a weight of zero would not remove.
+  DEVICE void keep_soft_cap(const Fragment<N>& tanh) {
+    auto slope = [&](int i) { return saturate(multiply_add(tanh[i], -tanh[i], 1)); };
+    UNROLL for (int i = 0; i < tanh.kSize; i += 2) {
+      if constexpr (kPacked) {
+        cap_slopes[i / 2] = pack<Float16>(slope(i), slope(i + 1));
+      } else {
+        cap_slopes[i] = bits_of(slope(i)), cap_slopes[i + 1] = bits_of(slope(i + 1));
+      }
+    }
+  }
+
+  DEVICE void apply(Fragment<N>& gradients) const {
+    if constexpr (Config::has_soft_cap) {
+      UNROLL for (int i = 0; i < gradients.kSize; ++i) {
+        gradients[i] *=
+            kPacked ? unpack<Float16>(cap_slopes[i / 2]).at[i % 2] : float_from(cap_slopes[i]);
+      }
+    }
+  }
+};
+
+// The scalar options that change scores. jaxplay/_attention/lowering/options.py fills them in.
+template <class Config>
+struct ScoreChanges {
+  // Whether `apply` leaves the logits themselves, in natural-log units, and a factor of 1.
+  static constexpr bool kGivesLogits = Config::has_bias;
+  // Whether it can hide a score by making it -inf. Any tile may then hold hidden scores, and a NaN
+  // among them needs repair, because NaN - inf is NaN.
+  static constexpr bool kCanHide = Config::has_bias;
+
+  float soft_cap, inverse_soft_cap;
+
+  // logit = cap * tanh(scale * score / cap) + bias
+  //
+  // Changes the scores in place and returns a positive factor. Their product is the logit. The
+  // factor is left out because the exponential's multiply-add applies it for free. `bias` is a
+  // BiasPatch if the call has one, and `derivative` a ScoreDerivative in the backward.
+  template <int N, class Bias, class Derivative = Nothing>
+  DEVICE float apply(Fragment<N>& scores, float scale, const Bias& bias,
+                     Derivative* derivative = nullptr) const {
+    if constexpr (Config::has_soft_cap) {
+      const float inner = scale * inverse_soft_cap;
+      UNROLL for (int i = 0; i < scores.kSize; ++i) {
+        const float x = scores[i] * inner;
+        scores[i] = is_same<typename Config::Element, float> ? exact_tanh(x) : fast_tanh(x);
+      }
+      if constexpr (!is_same<Derivative, Nothing>) derivative->keep_soft_cap(scores);
+      scale = soft_cap;
+    }
+    if constexpr (Config::has_bias) {
+      bias.add_to(scores, scale);
+      return 1;
+    }
+    if (!kGivesLogits && (Config::has_soft_cap || scale > 0)) return scale;
+    scores.scale(scale);
+    return 1;
+  }
+};
 
 // A weight is exp(logit - top), where top is near the row's largest logit. One multiply-add gives
 // its exponent in base 2: score * (factor * log2 e) - top * log2 e. Rounding the last term moves
 // the weights by |top| * 2^-24, so a top that is far from zero is subtracted beforehand instead.
 template <class Element>
 DEVICE bool is_far(float top) {
-  return magnitude(top) > (sizeof(Element) == 2 ? 1024 : 64);
+  constexpr int kFar = sizeof(Element) == 2 ? 1024 : 64;  // Errors of 6e-5 and 4e-6.
+  return magnitude(top) > kFar;
 }
 
 // The score whose logit is lower by `top`. The logit is rounded first, as it was to give `top`, so
 // the row's largest one gives exactly zero.
 template <class Config>
 DEVICE float lower_logit(float score, float factor, float top) {
-  if constexpr (Config::has_bias) return score - top;  // The factor is 1.
+  if constexpr (ScoreChanges<Config>::kGivesLogits) return score - top;
   return top == 0 ? score : (rounded_product(score, factor) - top) * fast_reciprocal(factor);
-}
-
-// Changes the scores in place and returns a positive factor. Their product is the logit. The factor
-// is left out because the exponential's multiply-add applies it for free.
-// `after_tanh(scores)` sees the soft cap's values. `bias` is a BiasPatch, if the call has one.
-template <class Config, int N, class Bias, class AfterTanh>
-DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, float scale,
-                       const Bias& bias, AfterTanh after_tanh) {
-  if constexpr (Config::has_soft_cap) {
-    const float inner = scale * problem.inverse_soft_cap;
-    UNROLL for (int i = 0; i < scores.kSize; ++i) {
-      const float x = scores[i] * inner;
-      scores[i] = is_same<typename Config::Element, float> ? exact_tanh(x) : fast_tanh(x);
-    }
-    after_tanh(scores);
-    scale = problem.soft_cap;
-  }
-  if constexpr (Config::has_bias) {
-    bias.add_to(scores, scale);
-    return 1;
-  }
-  if (Config::has_soft_cap || scale > 0) return scale;
-  scores.scale(scale);
-  return 1;
-}
-
-template <class Config, int N, class Bias>
-DEVICE float to_logits(Fragment<N>& scores, const Problem<Config>& problem, float scale,
-                       const Bias& bias) {
-  return to_logits(scores, problem, scale, bias, [](const Fragment<N>&) {});
 }

@@ -1,10 +1,11 @@
 // The sizes and side operands of an attention call, which every kernel family shares.
 //
-// A kernel's rows are the positions that a block stays with, and its columns those that it walks.
-// Rows are queries, except in the kernels that give key and value gradients.
+// A kernel's rows are the positions that a block stays with, and its columns those that it loops
+// over. Rows are queries, except in the kernels that give key and value gradients.
 #pragma once
 
 #include "attention/band.cuh"
+#include "attention/logits.cuh"
 
 // A value per (batch, head), or one constant if the call has no such operand.
 template <class T>
@@ -52,6 +53,10 @@ struct alignas(8) TileStates {
   u32 any_visible, any_hidden;
 };
 
+struct Row {
+  int head, position;
+};
+
 // All are given in the kernel's own rows and columns, but for the band and the bias.
 template <class Config>
 struct Problem {
@@ -63,17 +68,19 @@ struct Problem {
   Matrices<typename Config::Segment> row_segments, column_segments;
   Matrices<TileStates> tile_states;
   Matrices<float> bias_gradient;
-  float soft_cap, inverse_soft_cap;
+  ScoreChanges<Config> score_changes;
   u32 dropout_threshold;
   float dropout_gain;
-  FastDivmod packed_heads;  // In decoding, consecutive rows are these heads of one query.
+  // If Config::packs_heads, consecutive rows are so many heads of one query.
+  FastDivmod packed_heads;
   int queries, keys;
   int heads;
   int group;  // Query heads per key head.
-};
 
-struct Row {
-  int head, position;
+  // In an array of (batch, head, query).
+  DEVICE i64 query_index(int batch, Row row) const {
+    return (i64(batch) * heads + row.head) * queries + row.position;
+  }
 };
 
 // A warp's 16 rows of one tile of scores.
@@ -89,7 +96,7 @@ struct Patch {
 
   DEVICE Row row(int index) const {
     int offset = first_row + index, member = 0;
-    if constexpr (Config::decoding) member = problem.packed_heads.divmod(offset);
+    if constexpr (Config::packs_heads) member = problem.packed_heads.divmod(offset);
     return {head + member, tile_row + offset};
   }
 

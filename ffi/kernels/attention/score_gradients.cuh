@@ -1,8 +1,8 @@
 // The backward's work on a patch of scores: P = exp(logits - log_sum_exp) and dS = P (dP - delta).
 #pragma once
 
+#include "attention/bias.cuh"
 #include "attention/dropout.cuh"
-#include "attention/logits.cuh"
 #include "attention/mask.cuh"
 
 // What the backward needs to know of each query, in float32. Two neighbouring queries keep each
@@ -32,43 +32,18 @@ DEVICE bool any_shift(Get shifts) {
   return ballot(bits != 0);
 }
 
-// The derivative of the soft cap. float16 holds it well enough for 16-bit inputs. It is never
-// NaN, which a weight of zero would not remove.
-template <class Element, int N>
-struct Slopes {
-  static constexpr bool kPacked = sizeof(Element) == 2;
-  u32 words[kPacked ? N / 4 : N / 2];
-
-  DEVICE void keep(const Fragment<N>& tanh) {
-    auto slope = [&](int i) { return saturate(multiply_add(tanh[i], -tanh[i], 1)); };
-    UNROLL for (int i = 0; i < tanh.kSize; i += 2) {
-      if constexpr (kPacked) {
-        words[i / 2] = pack<Float16>(slope(i), slope(i + 1));
-      } else {
-        words[i] = bits_of(slope(i)), words[i + 1] = bits_of(slope(i + 1));
-      }
-    }
-  }
-
-  DEVICE float operator[](int i) const {
-    if constexpr (kPacked) return unpack<Float16>(words[i / 2]).at[i % 2];
-    return float_from(words[i]);
-  }
-};
-
 // `statistics(i, field)` gives that field for the query of value i of the fragment.
 template <class Config, int N>
 struct ScoreGradients {
   Fragment<N> scores;     // S, then P, then P after dropout but before its gain.
   Fragment<N> gradients;  // dP, then dS.
-  If<Config::has_soft_cap, Slopes<typename Config::Element, N>> slopes;
+  ScoreDerivative<Config, N> derivative;
+  static constexpr bool kCanHide = ScoreChanges<Config>::kCanHide;
 
   template <class Bias>
   DEVICE float make_logits(const Problem<Config>& problem, float scale, const Bias& bias) {
-    const float factor = to_logits(scores, problem, scale, bias, [&](const auto& tanh) {
-      if constexpr (Config::has_soft_cap) slopes.keep(tanh);
-    });
-    if constexpr (Config::has_bias) {
+    const float factor = problem.score_changes.apply(scores, scale, bias, &derivative);
+    if constexpr (kCanHide) {
       const float sum = probe(scores);
       if (ballot(sum != sum)) bias.hide_nans(scores);
     }
@@ -83,6 +58,7 @@ struct ScoreGradients {
     }
   }
 
+  // P = exp(logit - log_sum_exp)
   template <class Get>
   DEVICE void make_weights(float factor, Get statistics) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
@@ -95,13 +71,14 @@ struct ScoreGradients {
   // values are too small for that.
   DEVICE void forget_hidden_overflows(int step_flags) {
     if constexpr (!is_same<typename Config::Element, Float16>) {
-      if (!Config::has_bias && !(step_flags & (Step::kCrossesBand | Step::kCrossesArrays))) return;
+      if (!kCanHide && !(step_flags & (Step::kCrossesBand | Step::kCrossesArrays))) return;
       if (!ballot(!(magnitude(probe(gradients)) < kInfinity))) return;
       UNROLL for (int i = 0; i < scores.kSize; ++i) gradients[i] =
           scores[i] == 0 ? 0 : gradients[i];
     }
   }
 
+  // dS = P (dP - delta). Dropout keeps a share of P and of dP, and scales it by its gain.
   template <class Patch, class Get>
   DEVICE void differentiate(const Patch& patch, Get statistics, bool adds_to_bias = true) {
     if constexpr (Config::has_dropout) {
@@ -119,9 +96,7 @@ struct ScoreGradients {
     if constexpr (Config::bias_gradient) {
       if (adds_to_bias) add_bias_gradient(gradients, patch);
     }
-    if constexpr (Config::has_soft_cap) {
-      UNROLL for (int i = 0; i < scores.kSize; ++i) gradients[i] *= slopes[i];
-    }
+    derivative.apply(gradients);
   }
 
  private:

@@ -1,7 +1,11 @@
-// The online softmax of a thread's two rows.
+// The online softmax of a thread's two rows. For each tile of logits s:
+//
+//   m' = max(m, s)    P = exp(s - m')    sum' = sum exp(m - m') + sum(P)
+//
+// and the caller rescales its output by exp(m - m') too.
 #pragma once
 
-#include "attention/logits.cuh"
+#include "attention/bias.cuh"
 
 // Large logits leave a float32 log-sum-exp no digits for the log of the sum, which the backward
 // needs. So the forward also keeps what its rounding lost.
@@ -28,8 +32,8 @@ template <class Config>
 struct Softmax {
   using Element = typename Config::Element;
 
-  // A row's reference stays put until a logit exceeds it by 8, in base 2. Weights then stay below
-  // 2^8, which float16 holds, and most tiles need not rescale the output.
+  // Conditional rescaling: the row maximum stays put until a logit exceeds it by 8, in base 2.
+  // Weights then stay below 2^8, which float16 holds, and most tiles need not rescale the output.
   static constexpr float kRescaleThreshold = 8 * kLn2;
 
   float row_max[2];
@@ -47,11 +51,12 @@ struct Softmax {
       const float sink = patch.problem.sinks.at(patch.batch, patch.own_row(row).head);
       if (sink == -kInfinity) continue;
       row_max[row] = sink == kInfinity ? kLargestFloat : sink;
+      // Four lanes share a row, so each holds a quarter of the sink's weight of 1.
       sum[row] = 0.25f;
     }
   }
 
-  // Moves the references that these scores exceed. Returns whether any row of the warp must shrink.
+  // Raises the maxima that these scores exceed. Returns whether the warp must rescale its output.
   template <int N, class Bias>
   DEVICE bool update_max(Fragment<N>& scores, float factor, const Bias& bias) {
     Pair largest = own_largest(scores, factor);
@@ -64,7 +69,8 @@ struct Softmax {
     }
     if (!ballot(unusual)) return false;
 
-    if constexpr (Config::has_bias) {
+    // The rest runs only for a warp that has met a new maximum, a huge one, or a NaN.
+    if constexpr (ScoreChanges<Config>::kCanHide) {
       if (ballot(largest.at[0] != largest.at[0] || largest.at[1] != largest.at[1])) {
         bias.hide_nans(scores);
         largest = own_largest(scores, factor);
@@ -88,7 +94,7 @@ struct Softmax {
     return true;
   }
 
-  // PingPong the scores that it has followed into unnormalised weights.
+  // P = exp(s - m), in place, for the scores that `update_max` has just seen.
   template <int N>
   DEVICE void exponentiate(Fragment<N>& scores, float factor) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
@@ -105,6 +111,7 @@ struct Softmax {
     LogSumExp log_sum_exp[2];
   };
 
+  // Adds up the sums of the four lanes that share each row.
   DEVICE Result finish(const Problem<Config>& problem) const {
     const float gain = Config::has_dropout ? problem.dropout_gain : 1;
     Result result;

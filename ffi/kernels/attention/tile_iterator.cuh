@@ -3,6 +3,8 @@
 
 #include "attention/problem.cuh"
 
+// One iteration of a mainloop. A tile that crosses the band, or that the mask or the segment ids
+// hide in part, needs its scores masked.
 struct alignas(8) Step {
   static constexpr int kCrossesBand = 1, kCrossesArrays = 2, kFirst = 4, kLast = 8;
   int column;
@@ -24,7 +26,7 @@ struct TileIterator {
   int tile, member;  // Of the next step.
   int first_flag = Step::kFirst;
 
-  // With `splits`, walks only one of that many shares of the band.
+  // With `splits`, it visits only share number `split` of the band.
   DEVICE TileIterator(const Problem<Config>& problem, Band band, int batch, int head, int row,
                       int height, int members = 1, int split = 0, int splits = 1)
       : states(problem.tile_states), band(band), row(row), height(height), members(members) {
@@ -60,7 +62,7 @@ struct TileIterator {
   }
 
  private:
-  // Less than `begin` if there is none.
+  // The last tile before `end` that is not wholly hidden. Less than `begin` if there is none.
   DEVICE int visible_below(int end) const {
     if constexpr (kHasArrays) {
       NO_UNROLL while (end > begin) {

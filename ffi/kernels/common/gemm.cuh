@@ -1,5 +1,5 @@
-// Matrix products of a warpgroup. They run asynchronously, in groups: issue some, commit, and
-// finish before touching the result or the operands.
+// A warpgroup's GEMMs on wgmma. They run asynchronously, in groups: fence, issue some, commit, and
+// wait before touching the result or the operands.
 #pragma once
 
 #include "common/tile.cuh"

@@ -17,15 +17,15 @@ struct alignas(imin(16, sizeof(Element) * COUNT)) PackedVector {
   }
 
   static DEVICE PackedVector rounding(const float* values) {
-    PackedVector run;
+    PackedVector vector;
     UNROLL for (int i = 0; i < ceil_div(kBytes, 4); ++i) {
       if constexpr (is_same<Element, float>) {
-        run.words[i] = bits_of(values[i]);
+        vector.words[i] = bits_of(values[i]);
       } else {
-        run.words[i] = pack<Element>(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0);
+        vector.words[i] = pack<Element>(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0);
       }
     }
-    return run;
+    return vector;
   }
 
   // From a Global or a Cursor. What is not `present` is not read, and gives zeros.

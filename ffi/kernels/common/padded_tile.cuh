@@ -1,4 +1,4 @@
-// Matrices in shared memory for mma.sync, and a warp's products with them.
+// Matrices in shared memory for mma.sync, and a warp's GEMMs on them.
 #pragma once
 
 #include "common/fragment.cuh"

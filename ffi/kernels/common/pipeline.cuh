@@ -1,9 +1,15 @@
-// Hands buffers in shared memory from writers to readers and back, in a fixed rotation.
+// A pipeline hands stages of shared memory from producers to consumers and back, in rotation.
+//
+// Each stage has two mbarriers. `full` keeps consumers from reading a stage before its data has
+// arrived. `empty` keeps producers from overwriting it before every consumer is done with it.
+//
+//   producer: acquire (waits for empty) -> expect or commit (arrives at full)
+//   consumer: wait (waits for full)     -> release (arrives at empty)
 #pragma once
 
 #include "common/warp.cuh"
 
-// A position in a pipeline. Each thread counts for itself.
+// A stage and the phase of its barriers. Each thread counts for itself.
 template <int STAGES>
 struct PipelineState {
   u32 count = 0;  // Modulo two laps.
@@ -25,16 +31,17 @@ struct Pipeline {
   u64 full[STAGES];
   u64 empty[STAGES];
 
-  // One thread calls this. A writer is a warp or the thread that issues copies; a reader is a warp.
-  DEVICE void initialise(int writers, int readers) {
+  // One thread calls this. A producer is a warp or the thread that issues copies, and a consumer a
+  // warp.
+  DEVICE void initialise(int producers, int consumers) {
     UNROLL for (int i = 0; i < STAGES; ++i) {
-      mbarrier_init(shared_address(full + i), writers);
-      mbarrier_init(shared_address(empty + i), readers);
+      mbarrier_init(shared_address(full + i), producers);
+      mbarrier_init(shared_address(empty + i), consumers);
     }
     fence_async();
   }
 
-  // Writers acquire a stage, then either announce copies into it or publish their own stores.
+  // Producers acquire a stage, then either announce copies into it or commit their own stores.
 
   DEVICE void producer_acquire(State state) {
     mbarrier_wait(shared_address(empty + state.stage()), state.parity() ^ 1);
@@ -53,7 +60,7 @@ struct Pipeline {
     arrive_as_warp(full_barrier(state));
   }
 
-  // Readers wait for a stage and release it.
+  // Consumers wait for a stage and release it.
 
   DEVICE void consumer_wait(State state) { mbarrier_wait(full_barrier(state), state.parity()); }
   DEVICE void consumer_release(State state) {
@@ -67,8 +74,8 @@ struct Pipeline {
     consumer_release(state);
   }
 
-  // ptxas moves a wait for products to the top of its basic block, ahead of the arithmetic that
-  // should hide it. Waiting again for a stage in hand returns at once, but ends the block.
+  // ptxas moves a wgmma wait to the top of its basic block, ahead of the arithmetic that should
+  // overlap the wgmma. Waiting again for a stage in hand returns at once, but ends the block.
   DEVICE void hold_back_wgmma_wait(State held) { consumer_wait(held); }
 
  private:

@@ -1,4 +1,4 @@
-// A warp's own shared memory for results on their way out by TMA.
+// The epilogue's staging buffer: a warp's own shared memory for results on their way out by TMA.
 #pragma once
 
 #include "common/tile.cuh"

@@ -56,6 +56,7 @@ constexpr float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+// CUDA's own min and max are not constexpr.
 constexpr int imin(int a, int b) { return a < b ? a : b; }
 constexpr int imax(int a, int b) { return a > b ? a : b; }
 
@@ -72,7 +73,8 @@ struct FastDivmod {
     return (u32(u64(u32(number)) * multiplier >> 32) + u32(number)) >> shift;
   }
 
-  // Leaves the quotient in `number`.
+  // Returns the remainder, and leaves the quotient in `number`. Calls in a row thus take a flat
+  // index apart, from its innermost axis.
   constexpr int divmod(int& number) const {
     const int whole = number;
     number = quotient(whole);

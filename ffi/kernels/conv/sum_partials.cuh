@@ -37,7 +37,7 @@ struct SumPartials {
       add(sum, arguments.partials.template load<Four>(split * arguments.split_stride + first));
     }
     shared.sums[way][four].store(sum);
-    sync_block();
+    sync_block();  // The first way reads the sums of all the others.
     if (way > 0) return;
 
     UNROLL for (int i = 1; i < kWays; ++i) add(sum, shared.sums[i][four].load());

@@ -33,7 +33,7 @@ DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int x, 
 }
 
 // `window` is the corner of the first pixel's filter window and `tap` an offset within it. The copy
-// walks on from window to window, over rows and images.
+// moves on from window to window, over rows and images.
 template <int RANK>
 DEVICE void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int channel,
                             const int (&window)[RANK], int image, const int (&tap)[RANK]) {

@@ -51,23 +51,26 @@ struct EfficientBackward {
             first * Statistics::kFields + Statistics::index(query, Statistics::kShift));
       });
 
+      // P = exp(Q K^T - lse)
       ScoreGradients<Config, Config::columns> tile;
-      block.multiply(tile.scores, shared.head_pair, arguments.block.head_pair);
+      block.multiply(tile.scores, shared.head_pair);
       const float factor =
           tile.make_logits(problem, block.scale, shared.bias[block.warp].template arrived<1>());
       apply_masks(tile.scores, patch, block.flags, [&] { return block.band; });
       if (shifts) tile.shift_logits(factor, statistics);
       tile.make_weights(factor, statistics);
-      block.multiply(tile.gradients, shared.value_pair, arguments.block.value_pair);
+      // dS = P (dO V^T - delta)
+      block.multiply(tile.gradients, shared.value_pair);
       tile.forget_hidden_overflows(block.flags);
       tile.differentiate(patch, statistics, block.slice == 0);
+      // dV += P^T dO and dK += dS^T Q, or dQ += dS K
       if constexpr (kOfKeys) {
-        block.accumulate(value_gradient, tile.scores, shared.value_pair,
-                         arguments.block.value_pair);
+        block.accumulate(value_gradient, tile.scores, shared.value_pair);
       }
-      block.accumulate(head_gradient, tile.gradients, shared.head_pair, arguments.block.head_pair);
+      block.accumulate(head_gradient, tile.gradients, shared.head_pair);
     });
 
+    // Epilogue: the scale was left out of dS, and is applied once here.
     head_gradient.scale(arguments.gradient_scale.at(block.batch, 0));
     block.store(head_gradient, arguments.head_gradient);
     if constexpr (kOfKeys) {

@@ -1,5 +1,5 @@
-// What the three `efficient` kernels share. A block keeps a tile of rows, 16 to a warp, and walks
-// tiles of columns. Each result has one writer, so it repeats bit for bit.
+// What the three `efficient` kernels share. A block keeps a tile of rows, 16 to a warp, and loops
+// over tiles of columns. Each result has one writer, so it repeats bit for bit.
 //
 // Heads up to 128 stay in shared memory, and the next columns load during a step. Wider ones are
 // streamed: their products are summed 128 features at a time, and a block gives one such slice of
@@ -7,43 +7,30 @@
 #pragma once
 
 #include "attention/bias.cuh"
+#include "attention/kv_loader.cuh"
 #include "attention/tile_iterator.cuh"
 #include "common/padded_tile.cuh"
 
-// Queries, keys, values, or the like: (batch, head, position, feature).
-template <class Element>
-struct Positions {
-  Global<Element> array;
-  i64 batch_stride, head_stride, position_stride;
-  int size;
-
-  DEVICE i64 start(int batch, int head, int position) const {
-    return batch * batch_stride + head * head_stride + position * position_stride;
-  }
-};
-
-// Queries meet keys, and output gradients meet values. One side of each pair is the rows.
-template <class Element>
-struct PairArguments {
-  Positions<Element> rows, columns;
-};
-
 template <class Config>
 struct BlockArguments {
-  PairArguments<typename Config::Element> head_pair, value_pair;
+  using Source = Positions<typename Config::Element>;
+  Source query, output_gradient;  // The second is unused in the forward.
+  KvLoader<Source> kv;
   Problem<Config> problem;
   FastDivmod slices, tiles, heads;
 };
 
-template <class Config, int WIDTH, bool HAS_ROWS = true>
+// Queries meet keys, and output gradients meet values. One side of each pair is the rows.
+template <class Config, bool OF_VALUES, bool HAS_ROWS = true>
 struct PairStorage {
   using Element = typename Config::Element;
-  static constexpr int kWidth = WIDTH;
-  static constexpr bool kHasRows = HAS_ROWS;
-  PaddedTile<Element, Config::columns, WIDTH> columns[Config::streamed ? 1 : 2];
-  If<HAS_ROWS, PaddedTile<Element, 16 * Config::warps, WIDTH>> rows;
+  static constexpr bool kOfValues = OF_VALUES, kHasRows = HAS_ROWS;
+  static constexpr int kWidth = OF_VALUES ? Config::value_size : Config::head_size;
+  PaddedTile<Element, Config::columns, kWidth> columns[Config::streamed ? 1 : 2];
+  If<HAS_ROWS, PaddedTile<Element, 16 * Config::warps, kWidth>> rows;
 };
 
+// If TRANSPOSED, the rows are keys and the columns queries.
 template <class Config, bool TRANSPOSED, bool BACKWARD>
 struct EfficientBlock {
   using Element = typename Config::Element;
@@ -53,8 +40,8 @@ struct EfficientBlock {
   static constexpr bool kStreamed = Config::streamed;
 
   struct Storage {
-    PairStorage<Config, Config::head_size> head_pair;
-    PairStorage<Config, Config::value_size, BACKWARD> value_pair;
+    PairStorage<Config, false> head_pair;
+    PairStorage<Config, true, BACKWARD> value_pair;
     BiasBufferIf<Config, Config::columns, TRANSPOSED> bias[Config::warps];
   };
 
@@ -90,18 +77,19 @@ struct EfficientBlock {
     band = steps.band;
     const int first_head = TRANSPOSED ? head * problem.group : head / problem.group;
     auto load_next_columns = [&](int into) {
-      for_both_pairs([&](auto& pair, const auto& from) {
-        load(pair.columns[into], from.columns, first_head + steps.member, steps.column(),
-             band.columns, 0);
+      for_both_pairs([&](auto& pair) {
+        load_columns(pair, into, first_head + steps.member, steps.column(), 0);
       });
     };
-    for_both_pairs([&]<class Pair>(Pair& pair, const auto& from) {
-      if constexpr (Pair::kHasRows) load(pair.rows, from.rows, head, row, band.rows, 0);
+
+    // Prologue: the rows, and the first columns.
+    for_both_pairs([&]<class Pair>(Pair& pair) {
+      if constexpr (Pair::kHasRows) load_rows(pair, 0);
     });
     load_next_columns(0);
     commit_copies();
     wait_copies<0>();
-    for_both_pairs([&]<class Pair>(Pair& pair, const auto&) {
+    for_both_pairs([&]<class Pair>(Pair& pair) {
       if constexpr (Pair::kHasRows) round(pair.rows);
     });
 
@@ -110,7 +98,8 @@ struct EfficientBlock {
       const Step step = steps.next();
       column = step.column, flags = step.flags;
       wait_copies<0>();
-      for_both_pairs([&](auto& pair, const auto&) { round(pair.columns[stage]); });
+      for_both_pairs([&](auto& pair) { round(pair.columns[stage]); });
+      // Every thread's share of this stage has arrived, and no warp still reads the other stage.
       sync_block();
       if constexpr (Config::has_bias) shared.bias[warp].fetch(patch());
       if (!(flags & Step::kLast)) load_next_columns(stage ^ 1);
@@ -124,20 +113,19 @@ struct EfficientBlock {
 
   // scores = the warp's rows times the step's columns.
   template <class Pair>
-  DEVICE void multiply(Scores& scores, Pair& pair, const PairArguments<Element>& from) {
+  DEVICE void multiply(Scores& scores, Pair& pair) {
+    const int size = (Pair::kOfValues ? arguments.output_gradient : arguments.query).size;
     scores.clear();
-    NO_UNROLL for (int feature = 0; feature < (kStreamed ? from.rows.size : 1);
-                   feature += pair.kWidth) {
-      if constexpr (kStreamed) stream<true>(pair, from, feature);
+    NO_UNROLL for (int feature = 0; feature < (kStreamed ? size : 1); feature += pair.kWidth) {
+      if constexpr (kStreamed) stream<true>(pair, feature);
       Products::rows_by_rows(scores, pair.rows, 16 * warp, pair.columns[stage]);
     }
   }
 
   // sums += weights times this block's slice of the step's columns.
   template <class Pair>
-  DEVICE void accumulate(Fragment<Pair::kWidth>& sums, const Scores& weights, Pair& pair,
-                         const PairArguments<Element>& from) {
-    if constexpr (kStreamed) stream<false>(pair, from, slice * pair.kWidth);
+  DEVICE void accumulate(Fragment<Pair::kWidth>& sums, const Scores& weights, Pair& pair) {
+    if constexpr (kStreamed) stream<false>(pair, slice * pair.kWidth);
     Products::fragment_by_tile(sums, weights, pair.columns[stage]);
   }
 
@@ -157,31 +145,47 @@ struct EfficientBlock {
   template <class Visit>
   DEVICE void for_both_pairs(Visit visit) {
     if constexpr (!kStreamed) {
-      visit(shared.head_pair, arguments.head_pair);
-      visit(shared.value_pair, arguments.value_pair);
+      visit(shared.head_pair);
+      visit(shared.value_pair);
     }
   }
 
   template <bool WITH_ROWS, class Pair>
-  DEVICE void stream(Pair& pair, const PairArguments<Element>& from, int feature) {
-    sync_block();
-    if constexpr (WITH_ROWS) load(pair.rows, from.rows, head, row, band.rows, feature);
-    load(pair.columns[0], from.columns, column_head, column, band.columns, feature);
+  DEVICE void stream(Pair& pair, int feature) {
+    sync_block();  // No warp still reads the slice that this overwrites.
+    if constexpr (WITH_ROWS) load_rows(pair, feature);
+    load_columns(pair, 0, column_head, column, feature);
     commit_copies();
     wait_copies<0>();
     if constexpr (WITH_ROWS) round(pair.rows);
     round(pair.columns[0]);
-    sync_block();
+    sync_block();  // Every thread's share has arrived.
   }
 
-  // Positions past the length become zeros, whatever memory holds.
-  template <class Tile>
-  DEVICE void load(Tile& tile, const Positions<Element>& from, int of_head, int position,
-                   int length, int feature) {
-    tile.template load<kThreads>(from.array, from.start(batch, of_head, position) + feature,
-                                 from.position_stride, length - position, from.size - feature);
+  template <class Pair>
+  DEVICE void load_rows(Pair& pair, int feature) {
+    load<TRANSPOSED, Pair::kOfValues>(pair.rows, {batch, head, row, band.rows}, feature);
   }
 
+  template <class Pair>
+  DEVICE void load_columns(Pair& pair, int into, int of_head, int first, int feature) {
+    load<!TRANSPOSED, Pair::kOfValues>(pair.columns[into], {batch, of_head, first, band.columns},
+                                       feature);
+  }
+
+  template <bool KEY_SIDE, bool OF_VALUES, class Tile>
+  DEVICE void load(Tile& tile, PositionRange range, int feature) {
+    const CopyByThreads<kThreads> copy = {feature};
+    if constexpr (!KEY_SIDE) {
+      copy(tile, OF_VALUES ? arguments.output_gradient : arguments.query, range);
+    } else if constexpr (OF_VALUES) {
+      arguments.kv.load_values(tile, range, copy);
+    } else {
+      arguments.kv.load_keys(tile, range, copy);
+    }
+  }
+
+  // Tensor cores would truncate float32 to TF32. Each thread rounds what it has copied instead.
   template <class Tile>
   static DEVICE void round(Tile& tile) {
     if constexpr (is_same<Element, float> && !Config::exact)

@@ -27,26 +27,28 @@ struct EfficientForward {
     Fragment<Config::value_size> output;
     output.clear();
 
+    // S = Q K^T, P = exp(S - m), O += P V
     block.mainloop([&] {
       typename Block::Scores scores;
-      block.multiply(scores, shared.head_pair, arguments.block.head_pair);
+      block.multiply(scores, shared.head_pair);
       const auto bias = shared.bias[block.warp].template arrived<1>();
-      const float factor = to_logits(scores, problem, block.scale, bias);
+      const float factor = problem.score_changes.apply(scores, block.scale, bias);
       apply_masks(scores, block.patch(), block.flags, [&] { return block.band; });
       if (softmax.update_max(scores, factor, bias)) output.scale_rows(softmax.rescale);
       softmax.exponentiate(scores, factor);
       drop_weights(scores, block.patch());
-      block.accumulate(output, scores, shared.value_pair, arguments.block.value_pair);
+      block.accumulate(output, scores, shared.value_pair);
     });
 
+    // Epilogue: O /= sum
     const auto result = softmax.finish(problem);
     output.scale_rows(result.normaliser);
     block.store(output, arguments.output);
-    const i64 first = (i64(block.batch) * problem.heads + block.head) * problem.queries;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int query = block.patch().own_row(half).position;
-      if (block.slice == 0 && output.first_column() == 0 && query < problem.queries) {
-        arguments.log_sum_exps.store(first + query, result.log_sum_exp[half]);
+      const Row row = block.patch().own_row(half);
+      if (block.slice == 0 && output.first_column() == 0 && row.position < problem.queries) {
+        arguments.log_sum_exps.store(problem.query_index(block.batch, row),
+                                     result.log_sum_exp[half]);
       }
     }
   }

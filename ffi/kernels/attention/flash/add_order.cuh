@@ -10,8 +10,8 @@ struct AddProgress {
   int key_heads, key_tiles;
 };
 
-// Steps have increasing numbers along a walk, the same ones in every key tile. A warp announces n
-// once it, and every earlier tile, is done with all steps up to n. Skipped steps need no care.
+// Steps have increasing numbers along a mainloop, the same ones in every key tile. A warp announces
+// n once it, and every earlier tile, is done with all steps up to n. Skipped steps need no care.
 struct AddOrder {
   static constexpr int kWarps = 8, kFinished = 0x7fffffff;
 

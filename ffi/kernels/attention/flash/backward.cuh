@@ -1,7 +1,7 @@
 // Attention backward for Hopper, after FlashAttention-3.
 //
-// A block keeps a tile of keys and values and walks the queries that see it, in every head of the
-// group. Scores are computed transposed (keys x queries), so that the weights P and the score
+// A block keeps a tile of keys and values and loops over the queries that see it, in every head of
+// the group. Scores are computed transposed (keys x queries), so that the weights P and the score
 // gradients dS feed dV += P dO and dK += dS Q from registers. dQ = dS K sums over all the block's
 // keys, so dS also goes through shared memory, and the result is added to a float32 buffer.
 #pragma once
@@ -16,7 +16,9 @@ struct FlashBackward {
   using Arguments = BackwardArguments<Config>;
   using Storage = BackwardStorage<Config>;
   using Layout = typename Storage::Layout;
-  using Block = WarpSpecialisation<2, 24>;
+  // The fewest that setmaxnreg allows. It leaves 240 to each consumer, for dK and dV.
+  static constexpr int kProducerRegisters = 24;
+  using Block = WarpSpecialisation<2, kProducerRegisters>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
   static constexpr bool kWide = Storage::kWide, kThreePieces = Layout::kPieces == 3;
@@ -62,9 +64,9 @@ struct FlashBackward {
           wgmma_wait<0>(query_gradient);
           shared.score_pipeline.consumer_release(score_state.previous());
         }
-        store_tile();
+        epilogue();
       }
-      wait_warp_stores<0>();
+      wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
     }
 
     // Each kind of step returns whether it was the last of its key tile.
@@ -74,11 +76,13 @@ struct FlashBackward {
     DEVICE bool narrow_step() {
       const int stage = query_state.stage(), previous_tile = scratch_tile;
       const bool last = differentiate_scores();
+      // Shares dS, once both warpgroups have finished dQ from this stage.
       shared.score_pipeline.producer_acquire(score_state);
       shared.scores[score_state.stage()].write_transposed(score_gradients, 0, warp_key);
       shared.score_pipeline.producer_commit(score_state);
 
       if constexpr (HAS_PREVIOUS) multiply_query_gradient(score_state.previous(), warpgroup);
+      // dV += P^T dO and dK += dS^T Q. The previous step's dQ leaves while they run.
       wgmma_fence(weights, score_gradients, key_gradient, value_gradient);
       gemm<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
       gemm<Element>(key_gradient, score_gradients, shared.queries[stage].columns(), true);
@@ -94,7 +98,7 @@ struct FlashBackward {
       return last;
     }
 
-    // The warpgroups take it in turns.
+    // A head of 192 gives dQ three pieces for two warpgroups, which take the third in turns.
     DEVICE void add_third_piece(int tile) {
       if (!kThreePieces || uniform(tile) % 2 != warpgroup) return;
       multiply_query_gradient(score_state.previous(), 2);
@@ -102,6 +106,8 @@ struct FlashBackward {
       add_query_gradient(tile, 2);
     }
 
+    // Each warpgroup computes half of the queries' scores and half of the features' gradients, so
+    // both P and dS go through shared memory.
     DEVICE bool wide_step() {
       const int stage = query_state.stage();
       const bool last = differentiate_scores();
@@ -136,7 +142,7 @@ struct FlashBackward {
       return last;
     }
 
-    // P and dS, from S = K Q and dP = V dO.
+    // P = exp(S - lse) and dS = P (dP - delta), from S^T = K Q^T and dP^T = V dO^T.
     DEVICE bool differentiate_scores() {
       const int stage = query_state.stage();
       ScoreGradients<Config, kOwnQueries> tile;
@@ -169,6 +175,7 @@ struct FlashBackward {
       const bool shifts = any_shift<kOwnQueries>(
           [&](int query) { return statistics_pair(query, 0, Statistics::kShift); });
 
+      // S becomes P while dP is still running.
       wgmma_wait<1>(tile.scores);
       const float scale = shared.work.load().scale;
       const float factor =
@@ -202,6 +209,7 @@ struct FlashBackward {
       return {arguments.problem, work.batch, head, work.row, warp_key, column + first_query};
     }
 
+    // Issues dQ^T = K^T dS^T for one piece of the features.
     DEVICE void multiply_query_gradient(PipelineState<Storage::kScoreStages> state, int piece) {
       shared.score_pipeline.consumer_wait(state);
       wgmma_fence();
@@ -210,11 +218,12 @@ struct FlashBackward {
       wgmma_commit();
     }
 
+    // Adds a piece to the float32 sums in global memory, by a TMA reduction from staging.
     DEVICE void add_query_gradient(int tile, int piece) {
       if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, tile);
       const i64 first = Layout::warp_offset(tile, piece, warp % 4);
       const u32 staging = shared_address(shared.staging + warp);
-      // Wide heads leave no room for an outbox of this size, and add from registers.
+      // Wide heads leave no room for staging of this size, and add from registers.
       if constexpr (!kWide) wait_warp_stores<0>();
       UNROLL for (int i = 0; i < query_gradient.kSize; i += 4) {
         const Vector<float, 4> four = {query_gradient[i], query_gradient[i + 1],
@@ -239,7 +248,9 @@ struct FlashBackward {
       score_state.advance();
     }
 
-    DEVICE void store_tile() {
+    // Scales dK and dV, and stores them. The keys are released first, so the next ones load
+    // meanwhile.
+    DEVICE void epilogue() {
       const Work work = shared.work.load();
       shared.key_pipeline.consumer_release(key_state);
       key_state.advance();
@@ -269,7 +280,7 @@ struct FlashBackward {
       shared.query_pipeline.initialise(1, Block::kConsumerWarps);
       shared.score_pipeline.initialise(Block::kConsumerWarps, Block::kConsumerWarps);
     }
-    sync_block();
+    sync_block();  // Nobody may use a pipeline before its barriers are initialised.
     Block::run(
         [&] {
           if (elect()) BackwardProducer<Config>{arguments, shared}.run();

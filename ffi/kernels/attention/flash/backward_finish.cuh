@@ -43,7 +43,7 @@ struct FlashBackwardFinish {
     tile.write_transposed(sums.template packed<Element>(), Layout::first_query(piece),
                           Layout::panel(piece) * kPanel + 16 * warp);
     fence_async();
-    sync_block();
+    sync_block();  // TMA must see every warp's part of the tile.
 
     if (thread_index() == 0) {
       UNROLL for (int i = 0; i < tile.kPanels; ++i) {

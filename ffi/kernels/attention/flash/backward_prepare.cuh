@@ -43,7 +43,8 @@ struct FlashBackwardPrepare {
     const i64 scratch_tile = batch_head * arguments.tiles.value + tile;
     const int part = thread_index() % kLanesPerRow, first_row = thread_index() / kLanesPerRow;
 
-    // All loads come before the first store, so that they are in flight together.
+    // delta = rowsum(O dO). All loads come before the first store, so that they are in flight
+    // together.
     float delta[kQueries / kRowsAtOnce] = {};
     UNROLL for (int i = 0; i < kQueries / kRowsAtOnce; ++i) {
       const int query = imin(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);

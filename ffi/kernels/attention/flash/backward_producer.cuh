@@ -1,16 +1,19 @@
-// The backward's shapes, its shared memory, and the thread that fills it.
+// The backward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
 #include "attention/flash/add_order.cuh"
 #include "attention/flash/gradient_layout.cuh"
 #include "attention/flash/schedule.cuh"
+#include "attention/kv_loader.cuh"
 #include "attention/score_gradients.cuh"
 #include "common/pipeline.cuh"
 #include "common/staging.cuh"
 
 template <class Config>
 struct BackwardArguments {
-  PositionsMap query, key, value, output_gradient;
+  PositionsMap query;
+  KvLoader<PositionsMap> kv;
+  PositionsMap output_gradient;
   TensorMap key_gradient, value_gradient;
   Problem<Config> problem;
   Schedule schedule;
@@ -43,7 +46,8 @@ struct BackwardStorage {
   using ValueTile = Tile<kKeys, kValueTile>;
   using QueryTile = Tile<kQueries, kHeadTile>;
   using OutputTile = Tile<kQueries, kValueTile>;
-  static constexpr int kStagingBytes = kWide ? 2048 : 4 * Layout::kWarpFloats;
+  static constexpr int kWarpPanelBytes = 16 * kPanelRowBytes;
+  static constexpr int kStagingBytes = kWide ? kWarpPanelBytes : 4 * Layout::kWarpFloats;
 
   KeyTile keys;
   ValueTile values;
@@ -52,7 +56,7 @@ struct BackwardStorage {
   Tile<kQueries, kKeys> scores[2];  // Two stages of their gradient; if wide, it and the weights.
   union {
     u8 query_gradient[kStagingBytes];
-    EpilogueStaging<imax(kStagingBytes / 2048, 1)> panels;
+    EpilogueStaging<imax(kStagingBytes / kWarpPanelBytes, 1)> panels;
   } staging[8];
   float statistics[kStages][kStatistics];
   BiasBufferIf<Config, kOwnQueries, true> bias[8];
@@ -62,12 +66,15 @@ struct BackwardStorage {
   Shared<Step> steps[kStages];
   Pipeline<1> key_pipeline;
   Pipeline<kStages> query_pipeline;
+  // The consumers are also the producers here: each warpgroup needs the dS of both.
   Pipeline<kScoreStages> score_pipeline;
 };
 
+// One thread. Each tile of keys and values is loaded once, and the queries that see it stream past.
 template <class Config>
 struct BackwardProducer {
   using Storage = BackwardStorage<Config>;
+  using Copy = CopyByTma<Config::ragged>;
   static constexpr int kQueries = Config::queries, kKeys = Config::keys;
 
   const BackwardArguments<Config>& arguments;
@@ -81,6 +88,7 @@ struct BackwardProducer {
          tile = schedule.after<Config::ordered>(tile)) {
       load_tile(schedule.locate(tile));
     }
+    // One more stage, with no keys, tells the consumers to stop.
     shared.key_pipeline.producer_acquire(key_state);
     shared.work.store({0, 0, Work::kNone, 0});
     shared.key_pipeline.producer_expect(key_state, 0);
@@ -115,12 +123,9 @@ struct BackwardProducer {
     shared.band.store(band);
     const u32 barrier =
         shared.key_pipeline.producer_expect(key_state, sizeof shared.keys + sizeof shared.values);
-    auto load = [&](auto& tile, const PositionsMap& map) {
-      load_positions<Config::ragged>(tile, map, barrier, work.batch, work.head, work.row,
-                                     band.rows);
-    };
-    load(shared.keys, arguments.key);
-    load(shared.values, arguments.value);
+    const PositionRange keys = {work.batch, work.head, work.row, band.rows};
+    arguments.kv.load_keys(shared.keys, keys, Copy{barrier});
+    arguments.kv.load_values(shared.values, keys, Copy{barrier});
     key_state.advance();
   }
 
@@ -133,11 +138,9 @@ struct BackwardProducer {
     shared.steps[stage].store(step);
     shared.visits[stage].store(visit);
     const u32 barrier = shared.query_pipeline.producer_expect(query_state, kBytes);
-    auto load = [&](auto& tile, const PositionsMap& map) {
-      load_positions<Config::ragged>(tile, map, barrier, batch, visit.head, step.column, length);
-    };
-    load(shared.queries[stage], arguments.query);
-    load(shared.output_gradients[stage], arguments.output_gradient);
+    const PositionRange queries = {batch, visit.head, step.column, length};
+    Copy{barrier}(shared.queries[stage], arguments.query, queries);
+    Copy{barrier}(shared.output_gradients[stage], arguments.output_gradient, queries);
     bulk_load(shared_address(shared.statistics + stage), arguments.statistics,
               i64(visit.scratch_tile) * Storage::kStatistics, kStatisticsBytes, barrier);
     query_state.advance();

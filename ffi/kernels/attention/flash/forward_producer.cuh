@@ -1,38 +1,21 @@
-// The forward's shapes, its shared memory, and the thread that fills it.
+// The forward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
 #include "attention/flash/schedule.cuh"
-#include "attention/softmax.cuh"
+#include "attention/kv_loader.cuh"
+#include "attention/split_kv.cuh"
 #include "attention/tile_iterator.cuh"
 #include "common/pipeline.cuh"
 
-// In decoding, a tile's rows are several heads of a few queries, and its keys may be split in
-// splits.
-template <class Element>
-struct Decoding {
-  Global<Element> output;
-  i64 batch_stride, head_stride, query_stride;
-  Global<float> partial_outputs;  // (batch, head, query, split, size). Absent with one split.
-  Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, split)
-  FastDivmod splits;
-  int tile_queries;
-  int value_size;
-
-  DEVICE i64 row_start(int batch, int head, int query) const {
-    return batch * batch_stride + head * head_stride + query * query_stride;
-  }
-};
-
-template <class Config>
+template <class Config, class Mode>
 struct ForwardArguments {
-  TensorMap query, key;  // Axes: size, head, position, batch.
-  PositionsMap value;
-  TensorMap output;
+  TensorMap query;  // Axes: size, head, position, batch.
+  KvLoader<PositionsMap> kv;
   TensorMap bias;  // Axes: key, query, head, batch. Only if it is staged.
   Problem<Config> problem;
   Schedule schedule;
   LogSumExps log_sum_exps;
-  Decoding<typename Config::Element> decoding;
+  Mode mode;
 };
 
 template <class Config>
@@ -56,6 +39,7 @@ struct ForwardStorage {
   ValueTile values[kStages];
   If<kStagesBias, BiasTile> bias_tiles[kStages];
   BiasBufferIf<Config, kKeys, false, kFetchesBias> bias[4 * Config::warpgroups];
+  // What the producer tells the consumers, with the queries and with the keys.
   Shared<Work> work[kQueryStages];
   Shared<Band> band[kQueryStages];
   Shared<int> splits[kQueryStages];
@@ -66,18 +50,15 @@ struct ForwardStorage {
 };
 
 // One thread. Keys run a step ahead of values, which is the order of their use.
-template <class Config>
+template <class Config, class Mode>
 struct ForwardProducer {
   using Storage = ForwardStorage<Config>;
-  static constexpr bool kOnce = Config::decoding;  // Keys and values are not read again.
 
-  const ForwardArguments<Config>& arguments;
+  const ForwardArguments<Config, Mode>& arguments;
   Storage& shared;
   PipelineState<Config::query_stages> query_state;
   PipelineState<Config::stages> key_state;
-  struct {
-    int batch, head, length, key = Work::kNone;
-  } owed;
+  PositionRange owed = {0, 0, Work::kNone, 0};  // The values of the keys that went out last.
 
   DEVICE void run() {
     const Schedule& schedule = arguments.schedule;
@@ -86,6 +67,7 @@ struct ForwardProducer {
       if (Config::query_stages == 1) load_owed_values();
     }
     load_owed_values();
+    // One more stage, with no queries, tells the consumers to stop.
     shared.query_pipeline.producer_acquire(query_state);
     shared.work[query_state.stage()].store({0, 0, Work::kNone, 0});
     shared.query_pipeline.producer_expect(query_state, 0);
@@ -93,24 +75,22 @@ struct ForwardProducer {
 
   DEVICE void load_tile(TileIndex index) {
     const auto& problem = arguments.problem;
-    int height = Storage::kQueries, packed = 1, split = 0, splits = 1;
-    if constexpr (Config::decoding) {
-      height = arguments.decoding.tile_queries;
-      packed = problem.packed_heads.value;
-      splits = arguments.decoding.splits.value;
-      split = arguments.decoding.splits.divmod(index.rank);
-    }
+    const int height = arguments.mode.queries_per_tile();
+    const int packed = Config::packs_heads ? problem.packed_heads.value : 1;
+    const KeySplit split = arguments.mode.take_split(index.rank);
     const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
+    // Under a causal mask the last queries see the most keys, so they get the lowest rank.
     const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
     TileIterator<Config, Config::keys> tiles(problem, problem.band.at(batch, head), batch,
-                                             index.head, query, height, 1, split, splits);
+                                             index.head, query, height, 1, split.index,
+                                             split.count);
     tiles.ignore_rows_from(problem.queries);
 
     const int stage = query_state.stage();
     shared.query_pipeline.producer_acquire(query_state);
     shared.work[stage].store({batch, head, query, problem.scale.at(batch, head)});
     shared.band[stage].store(tiles.band);
-    if constexpr (Config::decoding) shared.splits[stage].store(split);
+    if constexpr (Mode::kSplitsKeys) shared.splits[stage].store(split.index);
     const int bytes = Storage::QueryTile::kPanels * height * packed * kPanelRowBytes;
     const u32 barrier = shared.query_pipeline.producer_expect(query_state, bytes);
     shared.rows[stage].queries.load(arguments.query, barrier, 0, head, query, batch);
@@ -119,7 +99,8 @@ struct ForwardProducer {
     Step step;
     NO_UNROLL do {
       step = tiles.next();
-      const u32 barrier = load_keys(batch, key_head, step, tiles.column());
+      const PositionRange keys = {batch, key_head, step.column, tiles.band.columns};
+      const u32 barrier = load_keys(keys, step, tiles.column());
       if constexpr (Storage::kStagesBias) {
         const auto& bias = problem.bias;
         shared.bias_tiles[key_state.stage()].load(arguments.bias, barrier, step.column, query,
@@ -127,13 +108,14 @@ struct ForwardProducer {
                                                   bias.own_batch(batch));
       }
       load_owed_values();
-      owed = {batch, key_head, tiles.band.columns, step.column};
+      owed = keys;
       key_state.advance();
     }
     while (!(step.flags & Step::kLast));
   }
 
-  DEVICE u32 load_keys(int batch, int head, Step step, int next_column) {
+  // The masks remove whatever a key past the length holds, so padding need not become zeros.
+  DEVICE u32 load_keys(PositionRange keys, Step step, int next_column) {
     constexpr int kBytes =
         Storage::KeyTile::kBytes + Storage::kStagesBias * Storage::BiasTile::kBytes;
     const int stage = key_state.stage();
@@ -141,18 +123,19 @@ struct ForwardProducer {
     shared.steps[stage].store(step);
     if constexpr (Storage::kFetchesBias) shared.next_columns[stage].store(next_column);
     const u32 barrier = shared.key_pipeline.producer_expect(key_state, kBytes);
-    shared.keys[stage].template load<kOnce>(arguments.key, barrier, 0, head, step.column, batch);
+    arguments.kv.load_keys(shared.keys[stage], keys,
+                           CopyByTma<false, Mode::kReadsKeysOnce>{barrier});
     return barrier;
   }
 
-  // The masks remove whatever a key past the length holds, but not a NaN in its value.
+  // A weight of zero does not remove a NaN, so values past the length become zeros.
   DEVICE void load_owed_values() {
-    if (owed.key == Work::kNone) return;
+    if (owed.first == Work::kNone) return;
     const auto state = key_state.previous();
     shared.value_pipeline.producer_acquire(state);
     const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
-    load_positions<Config::ragged, kOnce>(shared.values[state.stage()], arguments.value, barrier,
-                                          owed.batch, owed.head, owed.key, owed.length);
-    owed.key = Work::kNone;
+    arguments.kv.load_values(shared.values[state.stage()], owed,
+                             CopyByTma<Config::ragged, Mode::kReadsKeysOnce>{barrier});
+    owed.first = Work::kNone;
   }
 };

@@ -1,4 +1,5 @@
-// The order in which persistent blocks take tiles, and what their loaders tell the other warps.
+// The tile scheduler: the order in which persistent blocks take tiles, and what a producer tells
+// its consumers.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -50,30 +51,3 @@ struct alignas(16) Work {
   int row;  // kNone when nothing is left.
   float scale;
 };
-
-// An array of (batch, head, position) vectors. The steps count those, and serve a ragged map.
-struct PositionsMap {
-  TensorMap map;
-  int batch_step, head_step, position_step;
-};
-
-// Loads the positions from `position` on. If RAGGED, those from `length` on become zeros, whatever
-// memory holds.
-//
-// TMA zeroes only what lies past the end of an axis. So a ragged map has an axis of kFar positions,
-// over whose end the box is slid, then one that counts vectors. On its last axis, kFar steps wrap
-// round 2^64 and undo the first kFar. Starting the map before the array instead would not do: to
-// fill in zeros, TMA needs the memory at a map's start to exist.
-template <bool RAGGED, bool ONCE = false, int ROWS, int COLUMNS>
-DEVICE void load_positions(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from, u32 barrier,
-                           int batch, int head, int position, int length) {
-  if constexpr (RAGGED) {
-    constexpr int kFar = 1 << 30;
-    const int present = imax(imin(length - position, ROWS), 0);
-    const int end =
-        batch * from.batch_step + head * from.head_step + (position + present) * from.position_step;
-    tile.template load<ONCE>(from.map, barrier, 0, kFar - present, end, kFar);
-  } else {
-    tile.template load<ONCE>(from.map, barrier, 0, head, position, batch);
-  }
-}

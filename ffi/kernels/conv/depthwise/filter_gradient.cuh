@@ -1,6 +1,6 @@
 // The filter gradient of a depthwise convolution, in float32 arithmetic.
 //
-// A thread keeps one slab of taps for a few channels, and walks over many tiles. The block's
+// A thread keeps one slab of taps for a few channels, and loops over many tiles. The block's
 // workers then add up their sums, which gives one of the splits that SumPartials adds.
 #pragma once
 
@@ -21,7 +21,7 @@ struct DepthwiseFilterGradient {
     i64 split_stride;
     Geometry geometry;
     FastDivmod slabs_x, slabs_y, slabs_z, channel_blocks;
-    FastDivmod block_vectors;  // Of channels. Each run has `workers` threads.
+    FastDivmod block_vectors;  // Of channels. Each vector has `workers` threads.
     FastDivmod copies;         // The channel multiplier.
     int workers, splits, tiles;
   };
@@ -59,6 +59,7 @@ struct DepthwiseFilterGradient {
     const int channel = (arguments.channel_blocks.divmod(split) * vectors + vector) * kChannels;
     const bool works = worker < arguments.workers && channel < geometry.result_channels;
 
+    // dw += x dy, over this worker's tiles.
     Sums sums = {};
     NO_UNROLL for (u32 number = split * arguments.workers + worker;
                    works && number < arguments.tiles;
@@ -69,11 +70,11 @@ struct DepthwiseFilterGradient {
     // A row of taps at a time, the workers share out the values to add up.
     Storage& shared = shared_storage<Storage>();
     UNROLL for (int j = 0; j < kTapsY; ++j) {
-      if (j > 0) sync_block();
+      if (j > 0) sync_block();  // The previous row has been added up.
       UNROLL for (int i = 0; i < kTapsX * kChannels; ++i) {
         shared.sums[i][thread_index()].store(sums[j][i / kChannels][i % kChannels]);
       }
-      sync_block();
+      sync_block();  // Every worker's sums are there.
       NO_UNROLL for (int i = worker; works && i < kTapsX * kChannels; i += arguments.workers) {
         const int x = slab.x + i / kChannels, y = slab.y + j;
         if (x >= geometry.x.filter_taps || y >= geometry.y.filter_taps) break;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "conv/depthwise/thread_tile.cuh"
+#include "conv/epilogue.cuh"
 
 template <class Config>
 struct Depthwise {
@@ -18,7 +19,7 @@ struct Depthwise {
 
   struct Arguments {
     Global<Element> input, filter;
-    Global<float> bias;
+    Epilogue epilogue;
     Global<Result> output;
     Geometry geometry;
     FastDivmod vectors;  // Of channels, in one pixel of the result.
@@ -55,14 +56,8 @@ struct Depthwise {
     const auto tile = arguments.geometry.tile(number);
     const int channel = vector * kChannels, source = arguments.copies.quotient(channel);
 
-    Sums sums;
-    UNROLL for (int c = 0; c < kChannels; ++c) {
-      const float bias = arguments.bias ? arguments.bias.load(channel + c) : 0;
-      UNROLL for (int i = 0; i < Config::height * Config::width; ++i) {
-        sums[i / Config::width][i % Config::width][c] = bias;
-      }
-    }
-
+    // y += x w, a slab of taps at a time.
+    Sums sums = {};
     if constexpr (Config::one_slab) {
       add_slab(arguments, tile, {}, source, channel, sums);
     } else {
@@ -78,6 +73,13 @@ struct Depthwise {
       }
     }
 
+    if (!arguments.epilogue.is_identity()) {
+      const auto epilogue = arguments.epilogue.template for_channels<kChannels>(channel);
+      UNROLL for (int i = 0; i < Config::height * Config::width; ++i) {
+        float* sum = sums[i / Config::width][i % Config::width];
+        UNROLL for (int c = 0; c < kChannels; ++c) epilogue.apply(sum[c], c);
+      }
+    }
     auto store = [&](int row, int column, Cursor<Result> place, bool exists) {
       const auto rounded = PackedVector<Result, kChannels>::rounding(sums[row][column]);
       if (exists) place.store(0, rounded);

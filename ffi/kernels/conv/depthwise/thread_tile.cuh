@@ -2,6 +2,13 @@
 //
 // A tile's results lie just so far apart that their windows fall on one lattice, whose spacing is
 // the dilation. Each lattice point is then loaded once, and serves every window that holds it.
+// With 3 taps at a dilation of 2, and 3 results to a tile, two tiles a and b interleave:
+//
+//   input     0  1  2  3  4  5  6  7  8  9
+//   a0        x     x     x
+//   a1              x     x     x               a loads 5 points for 9 products
+//   a2                    x     x     x
+//   b0           x     x     x                  and so on
 #pragma once
 
 #include "common/packed_vector.cuh"

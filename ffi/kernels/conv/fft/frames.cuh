@@ -4,7 +4,7 @@
 // transposes a tile of places and channels, so that it reads and writes whole lines on both sides.
 #pragma once
 
-#include "common/packed_vector.cuh"
+#include "conv/epilogue.cuh"
 
 // Pixel i stands at (start + i * step) modulo the period.
 struct FrameAxis {
@@ -23,7 +23,7 @@ struct FrameCopy {
   struct Arguments {
     Global<Element> array;  // (image, pixel, channel)
     Global<float> frames;   // (image, channel, place)
-    Global<float> bias;
+    Epilogue epilogue;
     FrameAxis axes[3];  // From the innermost.
     FastDivmod channel_tiles, tiles;
     int channels, pixels, places;
@@ -83,8 +83,9 @@ struct FrameCopy {
       shared.counterparts[i].store(Config::into_frames ? pixel_at(arguments, first + i)
                                                        : place_of(arguments, first + i));
     }
-    sync_block();
+    sync_block();  // The table of counterparts is complete.
 
+    // All loads come before the first store, so that they are in flight together.
     float held[kValues];
     for_values(Config::into_frames, [&](int turn, int index, int channel) {
       const int source = shared.counterparts[index].load();
@@ -98,7 +99,7 @@ struct FrameCopy {
     for_values(Config::into_frames, [&](int turn, int index, int channel) {
       shared.values[channel][index].store(held[turn]);
     });
-    sync_block();
+    sync_block();  // Threads read the tile across the way it was written.
 
     const int length = (Config::into_frames ? arguments.places : arguments.pixels) - first;
     for_values(!Config::into_frames, [&](int, int index, int channel) {
@@ -107,7 +108,9 @@ struct FrameCopy {
       if constexpr (Config::into_frames) {
         arguments.frames.store(in_frames(first + index, channel), value);
       } else {
-        if (arguments.bias) value += arguments.bias.load(first_channel + channel);
+        if (!arguments.epilogue.is_identity()) {
+          arguments.epilogue.template for_channels<1>(first_channel + channel).apply(value);
+        }
         arguments.array.store(in_array(first + index, channel),
                               PackedVector<Element, 1>::rounding(&value));
       }

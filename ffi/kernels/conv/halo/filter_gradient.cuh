@@ -1,7 +1,7 @@
 // The filter gradient of a convolution with few channels or small groups, on mma.sync.
 //
 // For each group, a block multiplies (taps, channels) x (positions) by (positions) x (columns),
-// both gathered from halos. It walks over many boxes of positions, and loads the next while it
+// both gathered from halos. It loops over many boxes of positions, and loads the next while it
 // multiplies one. Its sums are among the splits that SumPartials adds.
 #pragma once
 
@@ -186,6 +186,7 @@ struct HaloFilterGradient {
     NO_UNROLL for (int box = work.split - arguments.splits; box < arguments.box_count;
                    box += arguments.splits) {
       wait_copies<0>();
+      // This stage has arrived, and no warp still reads the other, which the next box overwrites.
       sync_block();
       const int next = box + arguments.splits;
       if (next < arguments.box_count) load(arguments, work, next, other);

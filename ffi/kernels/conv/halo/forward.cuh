@@ -5,9 +5,17 @@
 // its fold, and the columns are their channels. Folding fills the tensor cores when channels are
 // few, and gives all stride phases of an input gradient at once. Windows that are too large for
 // shared memory go by in several passes.
+//
+// For example, a filter (a, b, c) with a fold of 2 gives two results from one window of 4 pixels:
+//
+//                              | a 0 |
+//   (y0 y1) = (x0 x1 x2 x3) *  | b a |
+//                              | c b |
+//                              | 0 c |
 #pragma once
 
 #include "common/fragment.cuh"
+#include "conv/epilogue.cuh"
 #include "conv/halo/halo.cuh"
 
 template <class Config>
@@ -25,7 +33,7 @@ struct HaloConvolution {
   struct Arguments {
     Input input;
     Global<Element> filter;  // (group, warp's columns, pass, step, column tile, lane, two words)
-    Global<float> bias;
+    Epilogue epilogue;
     Global<Result> output;
     Extents boxes, box, slabs, fold;
     FastDivmod column_blocks, group_blocks;
@@ -74,20 +82,19 @@ struct HaloConvolution {
     }
   };
 
-  static DEVICE void start_from_bias(const Arguments& arguments, const Work& work, int group,
-                                     Sums& sums) {
-    sums[0].clear();
-    if (arguments.bias) {
-      const int first = work.first_column + work.column + sums[0].first_column();
-      UNROLL for (int i = 0; i < sums[0].kSize; ++i) {
-        int column = first + sums[0].column_step(i);
-        const int channel = arguments.group_results.divmod(column);
-        sums[0][i] = arguments.bias.load(group * arguments.group_results.value + channel);
-      }
+  static DEVICE void apply_epilogue(const Arguments& arguments, const Work& work, int group,
+                                    Sums& sums) {
+    const int first = work.first_column + work.column + sums[0].first_column();
+    UNROLL for (int i = 0; i < sums[0].kSize; ++i) {
+      int column = first + sums[0].column_step(i);
+      const int channel =
+          group * arguments.group_results.value + arguments.group_results.divmod(column);
+      const auto epilogue = arguments.epilogue.template for_channels<1>(channel);
+      UNROLL for (int m = 0; m < kRowTiles; ++m) epilogue.apply(sums[m][i]);
     }
-    UNROLL for (int m = 1; m < kRowTiles; ++m) sums[m] = sums[0];
   }
 
+  // The mainloop. Each pass loads a halo, and each step adds one mma's depth of windows x filter.
   static DEVICE void multiply(const Arguments& arguments, const Work& work, int group, Sums& sums) {
     const Input& input = arguments.input;
     const int lane = lane_index();
@@ -113,8 +120,8 @@ struct HaloConvolution {
       input.template load<kThreads>(halo, region);
       commit_copies();
       if (pass == 0) {
-        start_from_bias(arguments, work, group, sums);
         UNROLL for (int m = 0; m < kRowTiles; ++m) {
+          sums[m].clear();
           UNROLL for (int half = 0; half < (kWide ? 1 : 2); ++half) {
             const int row = work.row + 16 * m + (kWide ? lane % 16 : sums[m].row(half));
             const Point position = arguments.box.point(imin(row, arguments.box.volume() - 1));
@@ -123,7 +130,7 @@ struct HaloConvolution {
         }
       }
       wait_copies<0>();
-      sync_block();
+      sync_block();  // The whole halo and the table have arrived.
 
       u32 entry = table + 4 * (kWide ? lane / 16 : lane % 4);
       UNROLL_TWICE for (int step = 0; step < arguments.steps; ++step, entry += 4 * kStepUnits) {
@@ -146,7 +153,7 @@ struct HaloConvolution {
           }
         }
       }
-      sync_block();
+      sync_block();  // No warp still reads the halo, which the next pass or the results overwrite.
     }
   }
 
@@ -190,7 +197,8 @@ struct HaloConvolution {
     }
   }
 
-  // A thread keeps to one run of channels. It loads those of several rows before it waits for any.
+  // A thread keeps to one vector of channels. It loads those of several rows before it waits for
+  // any.
   static DEVICE void store(const Arguments& arguments, const Work& work) {
     using Values = PackedVector<Result, Config::stored_vector>;
     constexpr int kAtOnce = 4;
@@ -236,8 +244,9 @@ struct HaloConvolution {
 
     Sums sums;
     multiply(arguments, work, group, sums);
+    if (!arguments.epilogue.is_identity()) apply_epilogue(arguments, work, group, sums);
     stage(arguments, work, sums);
-    sync_block();
+    sync_block();  // Threads store results that other warps staged.
     store(arguments, work);
   }
 };

@@ -3,10 +3,13 @@
 //
 // A halo is made of units: a few channels of one pixel, in 4 or 16 bytes. Columns are sorted into
 // phases by their remainder modulo the stride. Neighbouring positions then read neighbouring
-// pixels, and an address is the sum of a position's part and a tap's part.
+// pixels, and an address is the sum of a position's part and a tap's part. With a stride of 2:
+//
+//   phase 0: x0 x2 x4 x6    tap 0 of positions 0 to 2 reads x0 x2 x4, and tap 2 reads x2 x4 x6
+//   phase 1: x1 x3 x5       tap 1 reads x1 x3 x5
 //
 // In a Toeplitz halo a unit is eight neighbouring pixels of one channel instead. A depthwise filter
-// then acts as a Toeplitz matrix.
+// then acts as a Toeplitz matrix, whose column j holds the taps from row j on: a fold of 8.
 #pragma once
 
 #include "common/packed_vector.cuh"

@@ -16,7 +16,7 @@ struct FilterGradient {
   static constexpr int kTileBlocks = Config::warpgroups * kBlocks;
   static constexpr int kBlockRows = kPanelRowBytes / sizeof(Element);
   static constexpr int kPixels = Config::pixels, kChannels = Config::channels;
-  using Block = WarpSpecialisation<Config::warpgroups, Config::warpgroups == 2 ? 40 : 32>;
+  using Block = WarpSpecialisation<Config::warpgroups, producer_registers(Config::warpgroups)>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -83,7 +83,7 @@ struct FilterGradient {
           tma_load_im2col(shared.inputs[state.stage()].panel(lane), arguments.input, barrier,
                           channel, corner.at, corner.image, tap.offset);
         }
-        sync_warp();
+        sync_warp();  // Keeps the lanes on one stage, or a late one could miss its phase.
         state.advance();
       }
     }
@@ -103,6 +103,7 @@ struct FilterGradient {
     }
   }
 
+  // For each tile: dW = X^T dY, over this split's pixels.
   static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int own_block = warp / 4 * kBlocks;
     auto inputs = [&](int stage, int i) { return shared.inputs[stage].columns(own_block + i); };
@@ -138,7 +139,7 @@ struct FilterGradient {
   static DEVICE void run(const Arguments& arguments) {
     Storage& shared = shared_storage<Storage>();
     if (thread_index() == 0) shared.pipeline.initialise(1, Block::kConsumerWarps);
-    sync_block();
+    sync_block();  // Nobody may use the pipeline before its barriers are initialised.
     Block::run([&] { produce(arguments, shared); },
                [&](int warp) {
                  if constexpr (is_same<Element, float>) {

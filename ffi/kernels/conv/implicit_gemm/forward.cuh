@@ -5,9 +5,9 @@
 // With a stride it is launched once per phase, on that phase's taps and pixels.
 #pragma once
 
-#include "common/packed_vector.cuh"
 #include "common/staging.cuh"
 #include "common/warp_specialisation.cuh"
+#include "conv/epilogue.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
 #include "conv/implicit_gemm/windows.cuh"
 
@@ -20,7 +20,7 @@ struct ImplicitGemm {
   static constexpr int kDepth = kPanelRowBytes / sizeof(Element);
   // If not zero, a tile has this many steps, and a block loads its slice of the filter only once.
   static constexpr int kHeldSteps = Config::held_steps;
-  using Block = WarpSpecialisation<2, 40>;
+  using Block = WarpSpecialisation<2, producer_registers(2)>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -28,7 +28,7 @@ struct ImplicitGemm {
     TensorMap filter;  // Axes: outputs, inputs, taps, as the forward sees them.
     TensorMap output_tiles;
     Global<u8> output;
-    Global<float> bias;
+    Epilogue epilogue;
     Windows<kRank> windows;
     Placement<kRank> filter_taps, output_pixels;
     FastDivmod channel_tiles, group_tiles;
@@ -49,6 +49,7 @@ struct ImplicitGemm {
     DEVICE FilterTile& filter(int stage, int step) { return filters[kHeldSteps ? step : stage]; }
   };
 
+  // One thread. Each stage gets the windows' pixels for one tap, and the filter's slice for it.
   static DEVICE void produce(const Arguments& arguments, Storage& shared) {
     const auto& windows = arguments.windows;
     PipelineState<kStages> state;
@@ -85,6 +86,7 @@ struct ImplicitGemm {
     }
   }
 
+  // For each tile: Y = sum over taps and channels of X W, then the epilogue and the stores.
   static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int first_row = warp / 4 * kBlocks * 64;
     const int steps = arguments.taps * ceil_div(arguments.group_inputs, kDepth);
@@ -104,7 +106,7 @@ struct ImplicitGemm {
 
       int pixel_tile = tile;
       const int channel = arguments.channel_tiles.divmod(pixel_tile) * kChannels;
-      if (arguments.bias) add_bias(arguments, mainloop.sums, channel);
+      if (!arguments.epilogue.is_identity()) apply_epilogue(arguments, mainloop.sums, channel);
       UNROLL for (int i = 0; i < kBlocks; ++i) {
         const int pixel = pixel_tile * kPixels + first_row + 64 * i + warp % 4 * 16;
         if constexpr (Config::float32_output) {
@@ -119,15 +121,15 @@ struct ImplicitGemm {
         }
       }
     }
-    wait_warp_stores<0>();
+    wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }
 
-  static DEVICE void add_bias(const Arguments& arguments, Fragment<kChannels> (&sums)[kBlocks],
-                              int channel) {
+  static DEVICE void apply_epilogue(const Arguments& arguments,
+                                    Fragment<kChannels> (&sums)[kBlocks], int channel) {
     UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
       const int own = channel + sums[0].first_column() + sums[0].column_step(i);
-      const auto bias = PackedVector<float, 2>::load(arguments.bias, own, own < arguments.outputs);
-      UNROLL for (int j = 0; j < 4 * kBlocks; ++j) sums[j / 4][i + j % 4] += bias[j % 2];
+      const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
+      UNROLL for (int j = 0; j < 4 * kBlocks; ++j) pair.apply(sums[j / 4][i + j % 4], j % 2);
     }
   }
 
@@ -158,9 +160,9 @@ struct ImplicitGemm {
       rows[i] = pixel < arguments.pixels ? output_row(arguments, pixel) + channel + part : -1;
     }
     UNROLL for (int column = 0; column < kChannels; column += kPanel) {
-      sync_warp();
+      sync_warp();  // Every lane has read the previous panel.
       panel.write(sums.template packed<Element, kPanel>(column), 0, 0);
-      sync_warp();
+      sync_warp();  // Lanes read what others wrote.
       UNROLL for (int i = 0; i < 4; ++i) {
         const auto eight = load_shared<Vector<u32, 4>>(panel.chunk(first_row + 4 * i, part));
         if (rows[i] >= 0 && channel + column + part < arguments.outputs) {
@@ -177,7 +179,7 @@ struct ImplicitGemm {
       prefetch_tensor_map(arguments.filter);
       shared.pipeline.initialise(1, Block::kConsumerWarps);
     }
-    sync_block();
+    sync_block();  // Nobody may use the pipeline before its barriers are initialised.
     Block::run(
         [&] {
           if (elect()) produce(arguments, shared);

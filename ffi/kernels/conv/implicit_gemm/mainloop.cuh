@@ -20,7 +20,7 @@ struct Mainloop {
         gemm<Element, DEPTH>(sums[i], left(state.stage(), i), right(state.stage(), step), step > 0);
       }
       wgmma_commit();
-      wgmma_wait<1>();
+      wgmma_wait<1>();  // One GEMM stays in flight, so the stage to release is the one before.
       if (step > 0) pipeline.consumer_release(state.previous());
       state.advance();
     }

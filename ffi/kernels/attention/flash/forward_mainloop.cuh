@@ -1,0 +1,247 @@
+// The mainloop of the attention forward for Hopper, after FlashAttention-3. A Mode says which rows
+// make up a tile and how they are stored: see forward.cuh and decode.cuh.
+//
+// A block keeps a tile of queries, 64 to a consumer warpgroup, and loops over the visible tiles of
+// keys. Each step issues S = Q K^T for one tile and O += P V for the one before, and computes the
+// softmax while the second GEMM runs. For a query tile A with three tiles of keys, then a tile B:
+//
+//   step      first   middle  middle  bridge  middle  ...  drain
+//   Q K^T     A0      A1      A2      B0      B1
+//   P V               A0      A1      A2      B0           B last
+//   epilogue                          A                    B
+//
+// A bridge needs both query tiles in shared memory. With room for one, each tile ends in a drain
+// and the next opens with a first step.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/flash/forward_producer.cuh"
+#include "attention/mask.cuh"
+#include "common/gemm.cuh"
+#include "common/staging.cuh"
+#include "common/warp_specialisation.cuh"
+
+template <class Config, class Mode>
+struct ForwardMainloop {
+  using Element = typename Config::Element;
+  using Arguments = ForwardArguments<Config, Mode>;
+  using Storage = ForwardStorage<Config>;
+  using RowSoftmax = Softmax<Config>;
+  using Result = typename RowSoftmax::Result;
+  static constexpr int kWarpgroups = Config::warpgroups, kKeys = Config::keys;
+  static constexpr int kHead = Config::head_size, kValue = Config::value_size;
+  static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
+  using Block = WarpSpecialisation<kWarpgroups, producer_registers(kWarpgroups)>;
+  static constexpr int kThreads = Block::kThreads;
+  // Two warpgroups whose steps run on across tiles fall into turns by themselves.
+  static constexpr bool kPingPong = kWarpgroups > 2 || kQueryStages == 1;
+
+  struct Consumer {
+    const Arguments& arguments;
+    Storage& shared;
+    const int warp;
+    PingPong<kPingPong ? kWarpgroups : 1> ping_pong{warp / 4};
+    PipelineState<kQueryStages> query_state;
+    PipelineState<kStages> key_state;
+    bool storing = false;  // The previous tile's output still occupies its stage.
+    Work work;
+    RowSoftmax softmax;
+    Fragment<kKeys> scores;
+    PackedFragment<kKeys> weights;
+    Fragment<kValue> output;
+
+    DEVICE void run() {
+      output.clear();
+      next_tile();
+      bool last = first_step();
+      while (true) {
+        while (!last) last = middle_step();
+        release_stored_tile();
+        query_state.advance();
+        if constexpr (kQueryStages == 1) {
+          drain();
+          if (!next_tile()) break;
+          last = first_step();
+        } else {
+          if (!next_tile()) break;
+          last = bridge_step();
+        }
+      }
+      if constexpr (kQueryStages > 1) drain();
+      ping_pong.finish();
+    }
+
+    // Waits for the next tile of queries. False if the producer says that none is left.
+    DEVICE bool next_tile() {
+      shared.query_pipeline.consumer_wait(query_state);
+      const Work next = shared.work[query_state.stage()].load();
+      work = {next.batch, next.head, uniform(next.row), uniform(next.scale)};
+      return work.row != Work::kNone;
+    }
+
+    DEVICE Patch<Config> patch_of(const Work& tile, int column = 0) const {
+      return {arguments.problem, tile.batch, tile.head, tile.row, 16 * warp, column};
+    }
+
+    DEVICE void start_softmax() {
+      softmax.start(patch_of(work), split_in(query_state.stage()) == 0);  // Sinks count once.
+    }
+
+    DEVICE int split_in(int stage) const {
+      return Mode::kSplitsKeys ? shared.splits[stage].load() : 0;
+    }
+
+    // Each kind of step returns whether it was the last of its query tile.
+
+    DEVICE bool first_step() {
+      const Step step = multiply_keys<true>();
+      ping_pong.pass_turn();
+      start_softmax();
+      wgmma_wait<0>(scores);
+      softmax_step(step);
+      return end_step(step);
+    }
+
+    DEVICE bool middle_step() {
+      const Step step = multiply_keys<false>();
+      multiply_values();
+      ping_pong.pass_turn();
+      release_stored_tile();
+      wgmma_wait<1>(scores);
+      const bool rescaled = softmax_step(step);
+      finish_values();
+      if (rescaled) output.scale_rows(softmax.rescale);
+      return end_step(step);
+    }
+
+    // The first keys of one query tile, and the last values of the one before.
+    DEVICE bool bridge_step() {
+      const Step step = multiply_keys<true>();
+      multiply_values();
+      ping_pong.pass_turn();
+      const Result result = softmax.finish(arguments.problem);
+      start_softmax();
+      wgmma_wait<1>(scores);
+      softmax_step(step);
+      finish_values();
+      epilogue(result);
+      return end_step(step);
+    }
+
+    DEVICE void drain() {
+      multiply_values();
+      const Result result = softmax.finish(arguments.problem);
+      finish_values();
+      epilogue(result);
+      release_stored_tile();
+    }
+
+    // Issues S = Q K^T, in this warpgroup's turn.
+    template <bool FIRST>
+    DEVICE Step multiply_keys() {
+      shared.key_pipeline.consumer_wait(key_state);
+      const Step step = shared.steps[key_state.stage()].load();
+      if constexpr (FIRST && Storage::kFetchesBias)
+        shared.bias[warp].fetch(patch_of(work, step.column));
+      ping_pong.wait_turn();
+      wgmma_fence();
+      gemm<Element, kHead>(scores, shared.rows[query_state.stage()].queries.rows(warp / 4 * 64),
+                           shared.keys[key_state.stage()].rows(), false);
+      wgmma_commit();
+      return {step.column, uniform(step.flags)};
+    }
+
+    // Issues O += P V, with the weights of the step before.
+    DEVICE void multiply_values() {
+      const auto state = key_state.previous();
+      shared.value_pipeline.consumer_wait(state);
+      wgmma_fence(weights, output);
+      gemm<Element>(output, weights, shared.values[state.stage()].columns(), true);
+      wgmma_commit();
+    }
+
+    // Waits for P V, after which the producer may overwrite those values.
+    DEVICE void finish_values() {
+      scores.pin();
+      if constexpr (Storage::kStagesBias)
+        shared.value_pipeline.hold_back_wgmma_wait(key_state.previous());
+      wgmma_wait<0>(output);
+      shared.value_pipeline.consumer_release(key_state.previous());
+    }
+
+    DEVICE auto arrived_bias() const {
+      if constexpr (Storage::kStagesBias) {
+        return bias_in_tile<typename Config::Bias>(shared.bias_tiles[key_state.stage()], 16 * warp);
+      } else {
+        return shared.bias[warp].template arrived<0>();
+      }
+    }
+
+    // S becomes P. The keys are released as soon as nothing more is read from their stage. Returns
+    // whether O must be rescaled.
+    DEVICE bool softmax_step(Step step) {
+      const int next_column =
+          Storage::kFetchesBias ? shared.next_columns[key_state.stage()].load() : 0;
+      if constexpr (!Storage::kStagesBias) shared.key_pipeline.consumer_release(key_state);
+      const auto patch = patch_of(work, step.column);
+      const auto bias = arrived_bias();
+      const float factor = arguments.problem.score_changes.apply(scores, work.scale, bias);
+      apply_masks(scores, patch, step.flags,
+                  [&] { return shared.band[query_state.stage()].load(); });
+      const bool rescaled = softmax.update_max(scores, factor, bias);
+      if constexpr (Storage::kStagesBias)
+        shared.key_pipeline.consumer_release_after_loads(key_state);
+      if constexpr (Storage::kFetchesBias) {
+        if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
+      }
+      softmax.exponentiate(scores, factor);
+      drop_weights(scores, patch);
+      return rescaled;
+    }
+
+    // Rounds P to 16 bits, as the register operand of the next P V.
+    DEVICE bool end_step(Step step) {
+      weights = scores.template packed<Element>();
+      key_state.advance();
+      return step.flags & Step::kLast;
+    }
+
+    // O /= sum, for the tile that has just ended. The mode stores it.
+    DEVICE void epilogue(const Result& result) {
+      const int stage = query_state.previous().stage();
+      const Work done = shared.work[stage].load();
+      output.scale_rows(result.normaliser);
+      arguments.mode.store(output, result.log_sum_exp, patch_of(done), split_in(stage),
+                           shared.rows[stage].output, arguments.log_sum_exps);
+      storing = true;
+      output.clear();
+    }
+
+    // The output leaves from the stage of its queries, so new queries must wait until TMA has read
+    // it.
+    DEVICE void release_stored_tile() {
+      if (!storing) return;
+      wait_warp_stores<0>();
+      shared.query_pipeline.consumer_release(query_state.previous());
+      storing = false;
+    }
+  };
+
+  static DEVICE void run(const Arguments& arguments) {
+    Storage& shared = shared_storage<Storage>();
+    if (thread_index() == 0) {
+      prefetch_tensor_map(arguments.query);
+      prefetch_tensor_map(arguments.kv.key.map);
+      prefetch_tensor_map(arguments.kv.value.map);
+      shared.query_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.key_pipeline.initialise(1, Block::kConsumerWarps);
+      shared.value_pipeline.initialise(1, Block::kConsumerWarps);
+    }
+    sync_block();  // Nobody may use a pipeline before its barriers are initialised.
+    Block::run(
+        [&] {
+          if (elect()) ForwardProducer<Config, Mode>{arguments, shared}.run();
+        },
+        [&](int warp) { Consumer{arguments, shared, warp}.run(); });
+  }
+};

@@ -1,0 +1,76 @@
+// Arrays with a vector for each (batch, head, position), such as queries or keys, and the two ways
+// in which a tile of them reaches shared memory.
+#pragma once
+
+#include "common/tile.cuh"
+
+// Consecutive positions of one head. Those from `length` on are padding, which may hold anything.
+struct PositionRange {
+  int batch, head, first, length;
+};
+
+// By plain addresses, for cp.async and for stores from registers.
+template <class Element>
+struct Positions {
+  Global<Element> array;
+  i64 batch_stride, head_stride, position_stride;
+  int size;
+
+  DEVICE i64 start(int batch, int head, int position) const {
+    return batch * batch_stride + head * head_stride + position * position_stride;
+  }
+};
+
+// A block's THREADS start copying the features from `feature` on. Padding becomes zeros.
+template <int THREADS>
+struct CopyByThreads {
+  int feature;
+
+  template <class Tile, class Element>
+  DEVICE void operator()(Tile& tile, const Positions<Element>& from, PositionRange range) const {
+    tile.template load<THREADS>(
+        from.array, from.start(range.batch, range.head, range.first) + feature,
+        from.position_stride, range.length - range.first, from.size - feature);
+  }
+};
+
+// By a tensor map. The steps count vectors, and serve only a ragged map.
+struct PositionsMap {
+  TensorMap map;
+  int batch_step, head_step, position_step;
+};
+
+// One thread starts a TMA load that completes on `barrier`. ONCE tells the L2 cache that nobody
+// will read the tile again. If RAGGED, padding becomes zeros.
+//
+// TMA zeroes only what lies past the end of an axis, and each example has its own length. So a
+// ragged map has the axes (feature, slide, vector, undo), with the strides
+//
+//   slide: kFar positions long, one position a step
+//   vector: one vector a step, anywhere in the array
+//   undo:   2^64 / kFar bytes less one position a step, so kFar steps go back kFar positions
+//
+// Take a tile of 4 rows, of which 3 are present. The box starts at slide = kFar - 3, so its last
+// row lies past the end and is zeroed. With undo = kFar its rows are at -3, -2 and -1 positions
+// from `vector`, which is therefore set just past the last row that is present.
+//
+// Starting the map kFar positions before the array would not do: to fill in zeros, TMA needs the
+// memory at a map's start to exist.
+template <bool RAGGED, bool ONCE = false>
+struct CopyByTma {
+  u32 barrier;
+
+  template <int ROWS, int COLUMNS>
+  DEVICE void operator()(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from,
+                         PositionRange range) const {
+    if constexpr (RAGGED) {
+      constexpr int kFar = 1 << 30;
+      const int present = imax(imin(range.length - range.first, ROWS), 0);
+      const int end = range.batch * from.batch_step + range.head * from.head_step +
+                      (range.first + present) * from.position_step;
+      tile.template load<ONCE>(from.map, barrier, 0, kFar - present, end, kFar);
+    } else {
+      tile.template load<ONCE>(from.map, barrier, 0, range.head, range.first, range.batch);
+    }
+  }
+};

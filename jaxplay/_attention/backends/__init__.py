@@ -1,0 +1,1 @@
+"""The ways to run attention. `select.py` says what each module provides."""

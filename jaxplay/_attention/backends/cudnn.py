@@ -1,0 +1,111 @@
+"""The `cudnn` back end, through `jax.nn.dot_product_attention`. It sits outside the primitives."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention.backends.math import zero_past
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec
+from jaxplay._runtime import device
+from jaxplay._runtime.features import TRAINING, Support
+from jaxplay._runtime.select import why_not_concrete
+
+# `shared_dropout` does nothing without dropout itself.
+_FEATURES = frozenset(["band", "bounds", "has_lengths", "heads_first", "shared_dropout"])
+SUPPORT = Support(
+    dict.fromkeys(TRAINING, _FEATURES),
+    because={
+        "bias": "cuDNN gives no zeros where -inf hides every key",
+        "mask": "cuDNN gives no zeros where it hides every key",
+    },
+)
+_MAX_GRID = 65535
+
+
+def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+    gpu = device.present_device()
+    reasons = []
+    if gpu is None or policy.device != gpu:
+        reasons.append("JAX can trace it only for a CUDA device that is present.")
+    elif gpu.compute_capability < (8, 0):
+        reasons.append("it needs compute capability 8.0 or later.")
+    if x.query.dtype not in (jnp.float16, jnp.bfloat16):
+        reasons.append(f"query is {x.query.dtype}; cudnn needs float16 or bfloat16.")
+
+    if spec.scale <= 0:
+        reasons.append("it does not take a scale of zero or less.")
+    lowest, highest = spec.bounds
+    if highest not in (None, 0) or (lowest is not None and highest is None):
+        reasons.append("it does not take a window that reaches later keys.")
+    return reasons + (why_not_concrete(*x.main) or _why_not_these_shapes(spec, x, gpu))
+
+
+def _why_not_these_shapes(spec: Spec, x: Operands, gpu: device.Device | None) -> list[str]:
+    sizes = x.sizes
+    queries, keys, size = sizes.queries, sizes.keys, sizes.head_size
+    limit = 256 if gpu is not None and gpu.compute_capability == (9, 0) else 128
+    reasons = []
+    if size % 8 or size > limit:
+        reasons.append(f"the head size is {size}; cudnn needs a multiple of 8 up to {limit}.")
+    if sizes.value_size != size:
+        reasons.append("the value's head size differs from the query's.")
+    if queries % 2 or keys % 2:
+        reasons.append("a length is odd, for which JAX refuses the gradient.")
+    if spec.bounds[0] is not None and (spec.has_lengths or queries > keys):
+        reasons.append("the window can leave a query no key, where cuDNN gives no zeros.")
+    if x.query.size == 0 or x.key.size == 0:
+        reasons.append("an array is empty.")
+    if max(sizes.batch, sizes.heads) > _MAX_GRID or max(x.query.size, x.key.size) >= 2**31:
+        reasons.append("batch or heads exceed 65,535, or an array has 2^31 elements.")
+    return reasons
+
+
+def attend(x: Operands, spec: Spec, elsewhere: Callable[[Operands], jax.Array]) -> jax.Array:
+    """`elsewhere` runs for arrays that are not on the GPU."""
+    return lax.platform_dependent(x, cuda=lambda x: _attend(x, spec), default=elsewhere)
+
+
+def _attend(x: Operands, spec: Spec) -> jax.Array:
+    batch = x.query.shape[:-3]
+    query, key, value = (array.reshape(-1, *array.shape[-3:]) for array in x.main)
+    lowest, highest = spec.bounds
+    windowed = lowest is not None and -lowest < query.shape[1]
+
+    def run(
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        queries: jax.Array | None = None,
+        keys: jax.Array | None = None,
+    ) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            scale=spec.scale,
+            # A window needs this too. Without it JAX lets the window reach later keys.
+            is_causal=highest == 0,
+            local_window_size=(-lowest, 0) if lowest is not None and windowed else None,
+            implementation="cudnn",
+            query_seq_lengths=queries,
+            key_value_seq_lengths=keys,
+        )
+
+    if not spec.has_lengths:
+        return run(query, key, value).reshape(x.query.shape)
+
+    # cuDNN reads padding and leaves padded results unwritten, so both are cleared around it.
+    queries, keys = (jnp.broadcast_to(x["band"][..., i], batch).reshape(-1) for i in (0, 1))
+    queries = jnp.where(keys == 0, 0, queries)
+    output = run(
+        zero_past(query, queries),
+        zero_past(key, keys),
+        zero_past(value, keys),
+        jnp.maximum(queries, np.int32(1)),
+        jnp.maximum(keys, np.int32(1)),
+    )
+    return zero_past(output, queries).reshape(x.query.shape)

@@ -1,0 +1,55 @@
+"""The forward of `flash` for few queries: heads share a tile, and keys are split over blocks."""
+
+import jax
+
+from jaxplay._attention.backends.flash.forward import TARGET, Mode, launch_mainloop
+from jaxplay._attention.backends.flash.tiles import decode_tiles
+from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.split_kv import SplitOutput
+from jaxplay._runtime.integers import ceil_div
+
+# Costs, in steps of the mainloop.
+_TILE_COST = 0.5  # Its prologue and epilogue.
+_COMBINE_COST = 2  # Launching the combine kernel.
+_SPLIT_COST = 1 / 32  # Reading one more split there.
+
+
+def is_decoding(call: Call) -> bool:
+    """Whether queries are too few to fill a tile, or their tiles too few to fill the GPU."""
+    sizes = call.sizes
+    tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)
+    starved = 2 * tiles <= call.device.multiprocessors and sizes.keys >= 8 * max(sizes.queries, 256)
+    return sizes.queries <= 64 or starved
+
+
+def decode(call: Call) -> list[jax.Array]:
+    sizes, tiles = call.sizes, decode_tiles(call)
+    packed = max(n for n in range(1, min(sizes.group, tiles.rows) + 1) if sizes.group % n == 0)
+    queries = min(tiles.rows // packed, sizes.queries)
+    row_tiles = sizes.batch * sizes.heads // packed * ceil_div(sizes.queries, queries)
+    splits = _key_splits(call, row_tiles, steps=ceil_div(sizes.keys, tiles.keys))
+    results = SplitOutput(call, splits)
+    mode = Mode(
+        "jaxplay_flash_attention_decode",
+        "attention/flash/decode.cuh",
+        "FlashDecode",
+        {"split": results.struct, "tile_queries": queries},
+        queries,
+        packed,
+        splits,
+    )
+    launch_mainloop(call, tiles, mode, results.log_sum_exps)
+    results.combine()
+    return call.plan.call(TARGET, results.output, *results.log_sum_exps.values())
+
+
+def _key_splits(call: Call, tiles: int, steps: int) -> int:
+    """The number of splits for each tile with which the busiest block finishes soonest."""
+    blocks = call.device.multiprocessors
+
+    def cost(splits: int) -> float:
+        waves = ceil_div(tiles * splits, blocks)
+        combining = (_COMBINE_COST if splits > 1 else 0) + splits * _SPLIT_COST
+        return waves * (ceil_div(steps, splits) + _TILE_COST) + combining
+
+    return min(range(1, min(steps, blocks) + 1), key=cost)

@@ -1,0 +1,97 @@
+"""The forward of `flash`: its mainloop, and the mode for many queries."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jaxplay._attention.backends.flash.schedule import persistent_blocks, schedule
+from jaxplay._attention.backends.flash.tiles import ForwardTiles, HeadSizes, prefill_tiles
+from jaxplay._attention.lowering import positions
+from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.options import Options
+from jaxplay._attention.lowering.problem import problem
+from jaxplay._runtime.arguments import Buffer, Struct, TensorMap
+from jaxplay._runtime.extension import register_target
+from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.kernel import Kernel
+
+TARGET = register_target("jaxplay_attention_fwd")
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardConfig:
+    options: Options
+    sizes: HeadSizes
+    tiles: ForwardTiles
+    ragged: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """How the mainloop's tiles are made up, and the kernel that stores them."""
+
+    symbol: str
+    header: str
+    template: str
+    arguments: Struct
+    queries: int  # In a tile.
+    packed_heads: int | None = None  # In a tile, if the kernel packs them.
+    splits: int = 1
+
+
+def prefill(call: Call) -> list[jax.Array]:
+    tiles = prefill_tiles(call)
+    output = call.result_like(call.query, call.sizes.value_size)
+    log_sum_exps = call.log_sum_exps()
+    mode = Mode(
+        "jaxplay_flash_attention_fwd",
+        "attention/flash/forward.cuh",
+        "FlashForward",
+        {"output": positions.tensor_map(output, rows=16)},  # A warp's.
+        queries=tiles.rows,
+    )
+    launch_mainloop(call, tiles, mode, log_sum_exps)
+    return call.plan.call(TARGET, output, *log_sum_exps.values())
+
+
+def launch_mainloop(
+    call: Call, tiles: ForwardTiles, mode: Mode, log_sum_exps: dict[str, Buffer]
+) -> None:
+    sizes, packed, ragged = call.sizes, mode.packed_heads or 1, call.spec.has_lengths
+    heads = sizes.heads // packed
+    tiles_per_head = ceil_div(sizes.queries, mode.queries) * mode.splits
+    all_tiles = sizes.batch * heads * tiles_per_head
+    counter = None
+    if call.is_masked and all_tiles > call.device.multiprocessors:
+        counter = call.plan.result((1,), np.int32)
+        call.plan.zero(counter)
+    key_bytes = 2 * sizes.keys * (sizes.head_size + sizes.value_size)
+    head_bytes = ceil_div(key_bytes * sizes.key_heads, heads)
+
+    options = dataclasses.replace(Options.of(call), packs_heads=mode.packed_heads is not None)
+    config = ForwardConfig(options, HeadSizes.of(call), tiles, ragged)
+    threads = 128 * (tiles.warpgroups + 1)
+    query = positions.tensor_map(call.query, mode.queries, packed)
+    call.plan.launch(
+        Kernel(mode.symbol, mode.header, mode.template, config, threads, call.device.shared_bytes),
+        persistent_blocks(call, all_tiles),
+        {
+            "query": query,
+            "kv": call.kv.by_tma(tiles.keys, ragged_keys=False, ragged_values=ragged),
+            "bias": _bias_map(call, mode.queries) if tiles.staged_bias else query,  # Or unused.
+            "problem": problem(call, mode.queries, tiles.keys, packed_heads=packed),
+            "schedule": schedule(call, heads, tiles_per_head, head_bytes, counter),
+            "log_sum_exps": log_sum_exps,
+            "mode": mode.arguments,
+        },
+    )
+
+
+def _bias_map(call: Call, rows: int) -> TensorMap:
+    assert call.bias is not None
+    *batch, heads, queries, keys = call.bias.shape
+    sizes = (keys, queries, heads, math.prod(batch))
+    strides = [math.prod(sizes[:axis]) for axis in (1, 2, 3)]
+    return TensorMap(call.plan.operand(call.bias), sizes, strides, (positions.PANEL, rows, 1, 1))

@@ -1,0 +1,39 @@
+"""The tile scheduler of ffi/kernels/attention/flash/schedule.cuh."""
+
+import math
+
+from jaxplay._attention.lowering.call import Call
+from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
+from jaxplay._runtime.integers import ceil_div
+
+# What one section of the schedule may occupy of the 50 MB L2 cache.
+_SECTION_BYTES = 24 << 20
+
+
+def schedule(
+    call: Call, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None
+) -> Struct:
+    """With a counter, blocks take tiles as they become free, longest first.
+
+    `head_bytes` is what the tiles of one head all read, and should find in the L2 cache.
+    """
+    all_heads = call.sizes.batch * heads
+    section = 1
+    if counter is not None:
+        sections = ceil_div(all_heads, max(1, _SECTION_BYTES // head_bytes))
+        section = ceil_div(all_heads, sections)
+    bias = call.bias
+    batch_inner = bias is not None and math.prod(bias.shape[:-3]) == 1 < bias.shape[-2]
+    return {
+        "taken": counter,
+        "tiles": all_heads * tiles_per_head,
+        "batch_inner": int(batch_inner),
+        "inner": fast_divmod(call.sizes.batch if batch_inner else heads),
+        "section_tiles": fast_divmod(section * tiles_per_head),
+        "section_heads": fast_divmod(section),
+        "last_section_heads": fast_divmod(all_heads % section or section),
+    }
+
+
+def persistent_blocks(call: Call, tiles: int) -> int:
+    return min(tiles, call.device.multiprocessors)

@@ -1,0 +1,177 @@
+"""Picks the tiles of the `flash` kernels: the first candidate that fits in shared memory."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import jax.numpy as jnp
+
+from jaxplay._attention.lowering import bias
+from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.options import Options
+from jaxplay._attention.lowering.positions import PANEL
+from jaxplay._runtime.integers import round_up
+
+STATISTICS = 3  # The float32 values that the backward keeps for each query.
+_MESSAGE_BYTES = 512  # Barriers, and what the producer tells the consumers.
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSizes:
+    """Rounded up to the depth of one wgmma. TMA fills the rest with zeros."""
+
+    head_size: int
+    value_size: int
+
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        return cls(round_up(call.sizes.head_size, 16), round_up(call.sizes.value_size, 16))
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_size, self.value_size)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardTiles:
+    warpgroups: int  # Of consumers.
+    keys: int
+    stages: int  # Of the key and value pipelines.
+    query_stages: int
+    staged_bias: bool = False  # TMA loads it with the keys.
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackwardTiles:
+    queries: int
+    keys: int  # With 64, the two warpgroups share the keys and split the features.
+    stages: int  # Of the query pipeline.
+
+
+def _row_bytes(size: int, multiple: int = PANEL) -> int:
+    return 2 * round_up(size, multiple)
+
+
+# The forward
+
+
+def prefill_tiles(call: Call) -> ForwardTiles:
+    return _first_that_fits(call, _prefill_candidates(call))
+
+
+def decode_tiles(call: Call) -> ForwardTiles:
+    size = HeadSizes.of(call).widest
+    candidates = [
+        ForwardTiles(warpgroups=1, keys=64, stages=4, query_stages=2),
+        ForwardTiles(warpgroups=1, keys=64, stages=3, query_stages=1),
+        ForwardTiles(warpgroups=1, keys=64, stages=2, query_stages=1),
+    ]
+    if size <= 128:
+        stages = 3 if size <= 64 else 2
+        candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=stages, query_stages=2))
+    return _first_that_fits(call, candidates)
+
+
+def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
+    size, costly = HeadSizes.of(call).widest, Options.of(call).costly
+    if size <= 64 and not costly:
+        yield _for_small_heads(call.sizes.queries, call.sizes.keys)
+    elif size <= 64:
+        # A bias leaves each warp much to wait for, which more warps hide.
+        if costly == {"has_bias"} and _can_stage_bias(call):
+            yield ForwardTiles(warpgroups=4, keys=64, stages=3, query_stages=2, staged_bias=True)
+        elif costly == {"has_bias"}:
+            yield ForwardTiles(warpgroups=4, keys=64, stages=4, query_stages=3)
+        yield ForwardTiles(warpgroups=2, keys=128, stages=3, query_stages=4)
+        yield ForwardTiles(warpgroups=2, keys=128, stages=3, query_stages=2)
+    elif size <= 128:
+        if "has_dropout" not in costly:  # It would spill.
+            yield ForwardTiles(warpgroups=2, keys=128, stages=2, query_stages=2)
+        yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
+        yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=2)
+    elif size <= 192:
+        yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
+        yield ForwardTiles(warpgroups=2, keys=96 if costly else 112, stages=2, query_stages=1)
+        yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
+    else:
+        yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
+        yield ForwardTiles(warpgroups=2, keys=32, stages=2, query_stages=1)
+
+
+def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
+    """Short sequences get a tile that they fill. Theirs end soon, so more queries load ahead."""
+    if 128 < keys <= 208:  # The widest tile whose scores fit in registers, in one step.
+        return ForwardTiles(warpgroups=2, keys=208, stages=3, query_stages=4)
+    # A third warpgroup hides enough of the softmax to pay for 15% more padding.
+    fills_three = round_up(queries, 192) <= 1.15 * round_up(queries, 128)
+    width = 80 if keys <= 80 else 96 if 256 < keys <= 288 else 128
+    return ForwardTiles(warpgroups=3 if fills_three else 2, keys=width, stages=3, query_stages=4)
+
+
+def _can_stage_bias(call: Call) -> bool:
+    """TMA cannot repeat a row or a column that is shared."""
+    whole = call.x["bias"].shape[-2:] == (call.sizes.queries, call.sizes.keys)
+    return whole and call.x["bias"].dtype in (jnp.float16, jnp.bfloat16)
+
+
+def _first_that_fits(call: Call, candidates: Iterable[ForwardTiles]) -> ForwardTiles:
+    room = call.device.shared_bytes - _MESSAGE_BYTES
+    return next(tiles for tiles in candidates if _forward_bytes(call, tiles) <= room)
+
+
+def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
+    """The size of `ForwardStorage`."""
+    head, value = _row_bytes(call.sizes.head_size), _row_bytes(call.sizes.value_size)
+    of_bias = 4 * tiles.warpgroups * bias.buffer_bytes(call.bias, tiles.keys, transposed=False)
+    if tiles.staged_bias:
+        of_bias = tiles.stages * tiles.rows * _row_bytes(tiles.keys)
+    return (
+        tiles.query_stages * tiles.rows * max(head, value)
+        + tiles.stages * tiles.keys * (head + value)
+        + of_bias
+    )
+
+
+# The backward
+
+
+def backward_tiles(call: Call) -> BackwardTiles:
+    room = call.device.shared_bytes - _MESSAGE_BYTES
+    candidates = _backward_candidates(call)
+    return next(tiles for tiles in candidates if _backward_bytes(call, tiles) <= room)
+
+
+def _backward_candidates(call: Call) -> Iterator[BackwardTiles]:
+    sizes, is_plain, queries = HeadSizes.of(call), not Options.of(call).costly, call.sizes.queries
+    if sizes.widest <= 64 and is_plain:
+        if round_up(queries, 96) <= 0.75 * round_up(queries, 128):  # A quarter less padding.
+            yield BackwardTiles(queries=96, keys=128, stages=3)
+        yield BackwardTiles(queries=128, keys=128, stages=2)
+    elif sizes.widest <= 128:
+        yield BackwardTiles(queries=64, keys=128, stages=3)
+        yield BackwardTiles(queries=64, keys=128, stages=2)
+    elif is_plain and 128 < sizes.head_size <= 192 and sizes.head_size + sizes.value_size <= 320:
+        # Twice the keys halve the additions to the query gradient, which bound the tiles of 64
+        # keys. Fewer queries make room for their sums.
+        yield BackwardTiles(queries=48, keys=128, stages=2)
+    yield BackwardTiles(queries=64, keys=64, stages=2)
+    yield BackwardTiles(queries=64, keys=64, stages=1)
+
+
+def _backward_bytes(call: Call, tiles: BackwardTiles) -> int:
+    """The size of `BackwardStorage`."""
+    wide, sizes = tiles.keys == 64, call.sizes
+    row = sum(_row_bytes(n, 128 if wide else PANEL) for n in (sizes.head_size, sizes.value_size))
+    own_queries = tiles.queries // 2 if wide else tiles.queries
+    piece_queries = tiles.queries // 2 if sizes.head_size <= PANEL else tiles.queries
+    return (
+        tiles.keys * row
+        + tiles.stages * tiles.queries * (row + 4 * STATISTICS)
+        + 2 * tiles.queries * 2 * tiles.keys
+        + 8 * (2048 if wide else 64 * piece_queries)
+        + 8 * bias.buffer_bytes(call.bias, own_queries, transposed=True)
+    )

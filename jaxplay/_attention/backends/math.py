@@ -1,0 +1,172 @@
+"""The `math` back end: attention in plain `jnp`, with memory quadratic in the length."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention import dropout
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec, residual_type
+from jaxplay._precision.rounding import rounded
+from jaxplay._runtime.features import Pass, Support
+
+_FEATURES = frozenset(
+    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
+    | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
+    | {"heads_first", "deterministic", "returns_residual"}
+)
+SUPPORT = Support(dict.fromkeys(Pass, _FEATURES))
+
+_LARGEST_TF32 = float.fromhex("0x1.ffcp127")
+
+
+def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+    """It takes every device, type and size."""
+    return []
+
+
+def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
+    weights, log_sum_exp = attention_weights(x, spec, policy)
+    *batch, heads, queries, keys = weights.shape
+    if spec.dropout_rate:
+        kept = dropout.kept(x["seeds"], queries, keys, spec.dropout_rate)
+        weights = jnp.where(kept, weights / (1 - spec.dropout_rate), 0)
+
+    value = x.value.astype(weights.dtype)
+    if spec.has_lengths:
+        value = zero_past(value, x["band"][..., 1])
+    weights = weights.reshape(*batch, *_grouped_heads(x), queries, keys)
+    output = _product("...kgts,...skv->...tkgv", weights, value, x, policy)
+    output = output.reshape(*batch, queries, heads, value.shape[-1])
+    return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
+
+
+def attention_weights(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """Returns the weights before dropout (..., N, T, S) and the log-sum-exp (..., N, T)."""
+    *batch, queries, heads, head_size = x.query.shape
+    wide = residual_type(x.query.dtype)
+    query, key = (
+        array.astype(x.query.dtype if policy.narrow_math else wide) for array in x.main[:2]
+    )
+    if spec.has_lengths:
+        query, key = zero_past(query, x["band"][..., 0]), zero_past(key, x["band"][..., 1])
+
+    query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
+    scores = _product("...tkgh,...skh->...kgts", query, key, x, policy)
+    scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
+    if (visible := _visible(x, spec)) is None:
+        return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
+
+    # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
+    # both, where a weight of zero would give NaN.
+    logits = jnp.where(visible, _logits(jnp.where(visible, scores, 0), x, spec), -jnp.inf)
+    weights, log_sum_exp = _softmax(logits, x.get("sinks"), wide)
+    return jnp.where(weights == 0, 0, weights), log_sum_exp
+
+
+def _product(axes: str, a: jax.Array, b: jax.Array, x: Operands, policy: Policy) -> jax.Array:
+    precision, format = policy.arithmetic
+    # XLA may skip a cast to 16 bits that is undone at once, so the rounding is spelled out.
+    applies = x.query.dtype in (np.float32, policy.arithmetic.operand_type(np.dtype(np.float32)))
+    product = functools.partial(jnp.einsum, axes, precision=precision)
+    if x.query.dtype == np.float32 and precision != lax.Precision.HIGHEST:
+        b = _within_tf32(b)
+    return rounded(product, a, b, format if applies else None)
+
+
+def _within_tf32(array: jax.Array) -> jax.Array:
+    """The largest floats would round to infinity, which a weight of zero does not hide."""
+    return jnp.where(jnp.abs(array) > _LARGEST_TF32, array * np.float32(1 - 2**-11), array)
+
+
+def _grouped_heads(x: Operands) -> tuple[int, int]:
+    return x.sizes.key_heads, x.sizes.group
+
+
+def zero_past(array: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Padding may hold NaN, which a weight of zero would not remove."""
+    positions = lax.broadcasted_iota(np.int32, array.shape, array.ndim - 3)
+    return jnp.where(positions < lengths[..., None, None, None], array, 0)
+
+
+def narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Converts so that a finite number stays finite."""
+    largest = float(jnp.finfo(dtype).max)
+    if float(jnp.finfo(array.dtype).max) > largest:
+        limit = jnp.asarray(largest, array.dtype)
+        too_large = jnp.isfinite(array) & (jnp.abs(array) > limit)
+        array = jnp.where(too_large, jnp.sign(array) * limit, array)
+    return array.astype(dtype)
+
+
+def sink_logits(sinks: jax.Array, dtype: np.dtype) -> jax.Array:
+    """An infinite sink takes all the weight, and so does the largest finite one."""
+    sinks = narrow(sinks, dtype)
+    return jnp.where(sinks == np.inf, jnp.finfo(dtype).max, sinks)
+
+
+def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
+    dtype, wide = scores.dtype, residual_type(scores.dtype)
+    scale = spec.scale if "scale" not in x else x["scale"].astype(dtype)[..., None, None, None]
+    logits = scores * scale
+    if spec.soft_cap is not None:
+        logits = (spec.soft_cap * jnp.tanh(logits.astype(wide) / spec.soft_cap)).astype(dtype)
+    if "bias" in x:
+        logits = narrow(logits.astype(wide) + narrow(x["bias"], wide), dtype)
+    return logits
+
+
+def _visible(x: Operands, spec: Spec) -> jax.Array | None:
+    shape = (*[1] * (x.query.ndim - 2), x.sizes.queries, x.sizes.keys)
+    query, key = (lax.broadcasted_iota(np.int32, shape, len(shape) + axis) for axis in (-2, -1))
+    masks = []
+    if "band" in x:
+        queries, keys, lowest, highest = (x["band"][..., i, None, None, None] for i in range(4))
+        masks += [query < queries, key < keys, key - query >= lowest, key - query <= highest]
+    else:
+        least, most = spec.bounds
+        masks += [] if least is None else [key - query >= least]
+        masks += [] if most is None else [key - query <= most]
+    if "query_segments" in x:
+        masks.append(
+            x["query_segments"][..., None, :, None] == x["key_segments"][..., None, None, :]
+        )
+    if "mask" in x:
+        masks.append(x["mask"])
+    if "bias" in x:
+        masks.append(x["bias"] != -np.inf)
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+@jax.custom_jvp
+def _at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
+    """The identity, as no logit exceeds the top. The selection keeps XLA from fusing the scale's
+    product into the subtraction of the top, where a huge logit would not cancel itself."""
+    return jnp.where(logits > top, top, logits)
+
+
+_at_most.defjvp(lambda primals, tangents: (_at_most(*primals), tangents[0]))
+
+
+def _softmax(
+    logits: jax.Array, sinks: jax.Array | None, wide: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """Gives a row with no finite logit zero weights, zero gradients and a log-sum-exp of -inf."""
+    top = jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
+    if sinks is not None:
+        sinks = sink_logits(sinks, logits.dtype)[..., None, None]
+        top = jnp.maximum(top, lax.stop_gradient(sinks))
+    empty = top == -jnp.inf
+    top = jnp.where(empty, 0, top)
+
+    weights = jnp.exp(_at_most(logits, top) - top)
+    total = jnp.sum(weights, axis=-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sinks - top)
+    total = jnp.where(empty, 1, total)
+    log_sum_exp = jnp.where(empty, -jnp.inf, top.astype(wide) + jnp.log(total.astype(wide)))
+    return weights / total, log_sum_exp[..., 0]

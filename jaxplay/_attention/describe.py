@@ -1,0 +1,65 @@
+"""Describes the attention primitives to `explain`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention import select
+from jaxplay._attention.arguments import FAR
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Spec
+from jaxplay._explain import predict
+from jaxplay._explain.operations import Facts, reasons_against
+from jaxplay._explain.predict import Prediction
+from jaxplay._runtime.device import Device
+from jaxplay._runtime.features import Pass
+from jaxplay._runtime.jaxprs import Equation
+
+# The name of each pass, and its matrix products.
+_PASSES = {
+    Pass.FORWARD: ("attention", 2),
+    Pass.BACKWARD: ("attention_grad", 5),
+    Pass.TANGENT: ("attention_tangent", 4),
+}
+
+
+def _operands(eqn: Equation) -> Operands:
+    return Operands.abstract(eqn.params["names"], [var.aval for var in eqn.invars])
+
+
+def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
+    x, spec, policy = _operands(eqn), eqn.params["spec"], eqn.params["policy"]
+    choose = select.choose_for_tangent if which == Pass.TANGENT else select.choose
+    choice = choose(policy, spec, x)
+    backend = choice.require("attention")
+    dtype, precision = x.query.dtype, policy.arithmetic.precision
+    if backend == "math" and dtype.itemsize < 4 and not policy.narrow_math:
+        dtype = np.dtype(np.float32)
+    cores = predict.for_type(dtype, precision, policy.device)
+    if backend == "efficient" and precision == lax.Precision.HIGHEST and dtype == np.float32:
+        cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
+    (op, products), sizes = _PASSES[which], x.sizes
+    scores = sizes.batch * sizes.heads * _scores(spec, sizes.queries, sizes.keys)
+    flops = products * scores * (sizes.head_size + sizes.value_size)
+    return Facts(op, 3, backend, flops, cores, reasons_against(choice, policy.order))
+
+
+def _scores(spec: Spec, queries: int, keys: int) -> int:
+    """Within the bounds that are known while tracing."""
+    lowest, highest = (None, None) if spec.moving_band else spec.bounds
+    query = np.arange(queries)
+    first = 0 if lowest is None else np.clip(query + lowest, 0, keys)
+    end = keys if highest is None else np.clip(query + highest + 1, 0, keys)
+    return int(np.broadcast_to(np.maximum(end - first, 0), queries).sum())
+
+
+def sample(eqn: Equation, index: int) -> jax.Array | None:
+    """The band is timed at full lengths, within the call's constant bounds."""
+    x = _operands(eqn)
+    if x.names[index : index + 1] != ("band",):
+        return None
+    lowest, highest = eqn.params["spec"].bounds
+    bounds = [-FAR if lowest is None else lowest, FAR if highest is None else highest]
+    band = jnp.array([x.sizes.queries, x.sizes.keys, *bounds], x["band"].dtype)
+    return jnp.broadcast_to(band, x["band"].shape)

@@ -1,0 +1,1 @@
+"""What the launch plans of the kernel back ends share."""

@@ -1,0 +1,60 @@
+"""One call on its way to a launch plan: its sizes, and the buffers that every kernel takes."""
+
+import jax
+import numpy as np
+
+from jaxplay._attention.lowering import bias
+from jaxplay._attention.lowering.kv_layout import KvLayout
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec
+from jaxplay._runtime.arguments import Buffer
+from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.plan import LaunchPlan
+
+
+class Call:
+    def __init__(self, x: Operands, spec: Spec, policy: Policy) -> None:
+        assert policy.device is not None
+        self.x, self.spec, self.policy = x, spec, policy
+        self.sizes, self.device = x.sizes, policy.device
+        self.plan = LaunchPlan(policy.device)
+        self.has_mask_arrays = "mask" in x or "query_segments" in x
+        # Then tiles differ in how much of them is visible, and so in their cost.
+        self.is_masked = spec.bounds != (None, None) or "band" in x or self.has_mask_arrays
+
+        # XLA is asked for the caller's layout, so a transpose before the call costs nothing.
+        first = len(self.sizes.batch_shape)
+        self._residual_order = (*range(first), first + 1, first)
+        self._order = (*self._residual_order, first + 2) if spec.heads_first else None
+        self.query = self.positions(x.query)
+        self.kv = KvLayout(self.positions(x.key), self.positions(x.value))
+        self.bias = bias.for_kernels(x["bias"]) if "bias" in x else None
+
+    def positions(self, array: jax.Array) -> Buffer:
+        """An operand of shape (..., position, head, size)."""
+        return self.plan.operand(array, self._order)
+
+    def per_query(self, array: jax.Array) -> Buffer:
+        """An operand of shape (..., query, head), which kernels see as (batch, head, query)."""
+        return self.plan.operand(array, self._residual_order)
+
+    def result_like(self, buffer: Buffer, size: int | None = None) -> Buffer:
+        shape = (*buffer.shape[:-1], size or buffer.shape[-1])
+        return self.plan.result(shape, buffer.dtype, self._order)
+
+    def log_sum_exps(self) -> dict[str, Buffer]:
+        """The results that make up a `LogSumExps`."""
+        shape = self.query.shape[:-1]
+        return {
+            name: self.plan.result(shape, np.float32, self._residual_order)
+            for name in ("rounded", "remainders")
+        }
+
+
+def why_too_large(x: Operands, tile_rows: int) -> list[str]:
+    """Positions and tiles are counted in 32 bits."""
+    sizes = x.sizes
+    longest = max(sizes.queries, sizes.keys)
+    if longest >= 2**26 or sizes.batch * sizes.heads * ceil_div(longest, tile_rows) >= 2**30:
+        return ["the call has 2^26 positions or 2^30 tiles, or more. Split it."]
+    return []

@@ -1,0 +1,70 @@
+"""The options that the kernels' shared mask, logit, softmax and dropout code implements."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from jaxplay._attention.lowering.call import Call
+from jaxplay._runtime.arguments import Struct
+
+# Every kernel back end has these, forward and backward.
+FEATURES = frozenset(
+    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
+    | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
+    | {"heads_first", "deterministic", "returns_residual"}
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The part of a kernel's `Config` that the shared code reads. Each value costs a compile."""
+
+    Element: np.dtype
+    Bias: np.dtype
+    Segment: np.dtype
+    has_bias: bool
+    has_mask: bool
+    has_segments: bool
+    has_soft_cap: bool
+    has_sinks: bool
+    has_dropout: bool
+    packs_heads: bool = False  # A tile's rows hold several heads.
+    bias_gradient: bool = False
+    queries_share_bias: bool = False  # Only with `bias_gradient`.
+
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        x = call.x
+        return cls(
+            Element=call.query.dtype,
+            Bias=np.dtype(np.float32) if call.bias is None else call.bias.dtype,
+            Segment=x["key_segments"].dtype if "key_segments" in x else np.dtype(np.int32),
+            has_bias="bias" in x,
+            has_mask="mask" in x,
+            has_segments="key_segments" in x,
+            has_soft_cap=call.spec.soft_cap is not None,
+            has_sinks="sinks" in x,
+            has_dropout="seeds" in x,
+        )
+
+    @classmethod
+    def for_backward(cls, call: Call, bias_gradient: bool) -> Self:
+        return dataclasses.replace(
+            cls.of(call),
+            has_sinks=False,  # The log-sum-exp includes them.
+            bias_gradient=bias_gradient,
+            queries_share_bias=bias_gradient and call.x["bias"].shape[-2] == 1,
+        )
+
+    @property
+    def costly(self) -> set[str]:
+        """The options in use that work on every score, and so need registers of their own."""
+        in_use = {name for name, value in vars(self).items() if name.startswith("has_") and value}
+        return in_use - {"has_sinks"}
+
+
+def score_changes(call: Call) -> Struct:
+    """The `ScoreChanges` of ffi/kernels/attention/logits.cuh."""
+    cap = call.spec.soft_cap or 1.0
+    return {"soft_cap": cap, "inverse_soft_cap": 1 / cap}

@@ -1,0 +1,45 @@
+"""Arrays of shape (..., position, head, size), for ffi/kernels/attention/positions.cuh."""
+
+import math
+
+import numpy as np
+
+from jaxplay._runtime.arguments import Buffer, Struct, TensorMap
+
+PANEL = 64  # The features of one TMA box: 128 bytes, the widest swizzle.
+_FAR = 2**30  # `kFar` of `CopyByTma`.
+
+
+def by_address(buffer: Buffer) -> Struct:
+    """A `Positions`."""
+    return {
+        "array": buffer,
+        "batch_stride": np.int64(math.prod(buffer.shape[-3:])),
+        "head_stride": np.int64(buffer.stride(-2)),
+        "position_stride": np.int64(buffer.stride(-3)),
+        "size": buffer.shape[-1],
+    }
+
+
+def tensor_map(buffer: Buffer, rows: int, heads: int = 1) -> TensorMap:
+    """With the axes (size, head, position, batch)."""
+    *batch, length, all_heads, size = buffer.shape
+    strides = (buffer.stride(-2), buffer.stride(-3), length * all_heads * size)
+    sizes = (size, all_heads, length, math.prod(batch))
+    return TensorMap(buffer, sizes, strides, (PANEL, heads, rows, 1))
+
+
+def by_tma(buffer: Buffer, rows: int, ragged: bool) -> Struct:
+    """A `PositionsMap`. `CopyByTma` explains the ragged form."""
+    plain = tensor_map(buffer, rows)
+    if not ragged:
+        return {"map": plain, "batch_step": 0, "head_step": 0, "position_step": 0}
+    (size, _, _, batch), (head, position, example) = plain.sizes, plain.strides
+    wrap = 2**64 // _FAR // buffer.dtype.itemsize
+    sizes = (size, _FAR, (batch * example + position) // size, _FAR + 1)
+    return {
+        "map": TensorMap(buffer, sizes, (position, size, wrap - position), (PANEL, rows, 1, 1)),
+        "batch_step": example // size,
+        "head_step": head // size,
+        "position_step": position // size,
+    }

@@ -1,0 +1,121 @@
+"""Fills in the `Problem` of ffi/kernels/attention/problem.cuh."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplay._attention import dropout
+from jaxplay._attention.backends.math import narrow
+from jaxplay._attention.lowering import options, tile_states
+from jaxplay._attention.lowering.call import Call
+from jaxplay._runtime.arguments import Aligned16, Buffer, Member, Struct, fast_divmod
+from jaxplay._runtime.integers import ceil_div
+
+
+def problem(
+    call: Call,
+    height: int,
+    width: int,
+    *,
+    transposed: bool = False,
+    packed_heads: int = 1,
+    bias_gradient: Buffer | None = None,
+) -> Struct:
+    """For tiles of `height` rows and `width` columns. If `transposed`, the rows are keys."""
+    x, spec, sizes = call.x, call.spec, call.sizes
+    lowest, highest = spec.bounds
+    band = Aligned16(
+        rows=sizes.queries,
+        columns=sizes.keys,
+        lowest=-sizes.queries if lowest is None else max(lowest, -sizes.queries),
+        highest=sizes.keys if highest is None else min(highest, sizes.keys),
+    )
+    query_seed, key_seed = (x["seeds"][..., i] if "seeds" in x else None for i in (0, 1))
+    sinks = narrow(x["sinks"], np.dtype(np.float32)) if "sinks" in x else None
+    return {
+        "band": per_batch(call, x.get("band"), band),
+        "scale": per_batch(call, x.get("scale"), spec.scale),
+        "sinks": _per_head(call, sinks, 0.0),
+        "row_seed": _per_head(call, key_seed if transposed else query_seed, 0),
+        "column_seed": _per_head(call, query_seed if transposed else key_seed, 0),
+        "bias": _matrices(call, call.bias),
+        **_masks(call, height, width, transposed, sizes.group if transposed else packed_heads),
+        "bias_gradient": _matrices(call, bias_gradient),
+        "score_changes": options.score_changes(call),
+        "dropout_threshold": np.uint32(dropout.threshold(spec.dropout_rate)),
+        "dropout_gain": 1 / (1 - spec.dropout_rate),
+        "packed_heads": fast_divmod(packed_heads),
+        "queries": sizes.queries,
+        "keys": sizes.keys,
+        "heads": sizes.heads,
+        "group": sizes.group,
+    }
+
+
+def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) -> Struct:
+    """`heads` neighbouring heads share their tile states."""
+    x, states = call.x, []
+    bits = row_ids = column_ids = packed_states = None
+    if "mask" in x:
+        bits = tile_states.to_bits(jnp.swapaxes(x["mask"], -1, -2) if transposed else x["mask"])
+        states.append(tile_states.of_mask(bits, heads, height, width))
+    if "key_segments" in x:
+        rows, columns = x["query_segments"], x["key_segments"]
+        if transposed:
+            rows, columns = columns, rows
+        states.append(tile_states.of_segments(rows, columns, height, width))
+        row_ids = rows[..., None, None, :]
+        whole_tiles = tile_states.in_blocks(columns, -1, width)
+        column_ids = whole_tiles.reshape(*columns.shape[:-1], 1, 1, -1)
+    if states:
+        column_tiles = ceil_div(call.sizes.queries if transposed else call.sizes.keys, width)
+        packed_states = tile_states.combined(states, column_tiles)
+    return {
+        "mask": _matrices(call, bits),
+        "row_segments": _matrices(call, row_ids),
+        "column_segments": _matrices(call, column_ids),
+        "tile_states": _matrices(call, packed_states),
+    }
+
+
+def per_batch(call: Call, array: jax.Array | None, constant: Member) -> Struct:
+    """A `PerHead` that is the same for all heads."""
+    rank = len(call.sizes.batch_shape)
+    return _per_head(call, None if array is None else jnp.expand_dims(array, rank), constant)
+
+
+def _per_head(call: Call, array: jax.Array | None, constant: Member) -> Struct:
+    buffer, batch_stride, head_stride = None, 0, 0
+    if array is not None:
+        rank = len(call.sizes.batch_shape)
+        if math.prod(array.shape[:rank]) > 1:
+            array = jnp.broadcast_to(array, call.sizes.batch_shape + array.shape[rank:])
+            batch_stride = array.shape[rank]
+        buffer, head_stride = call.plan.operand(array), int(array.shape[rank] > 1)
+    return {
+        "array": buffer,
+        "batch_stride": batch_stride,
+        "head_stride": head_stride,
+        "constant": constant,
+    }
+
+
+def _matrices(call: Call, array: jax.Array | Buffer | None) -> Struct:
+    """`array` is (..., heads, rows, columns). Any further axes make up one element."""
+    rank = len(call.sizes.batch_shape)
+    shape = (1,) * (rank + 3) if array is None else array.shape
+    own_batch, (heads, rows, columns) = shape[:rank], shape[rank : rank + 3]
+    count, batches = math.prod(own_batch), None
+    if 1 < count < call.sizes.batch:
+        numbers = jnp.arange(count, dtype=np.int32).reshape(own_batch)
+        batches = call.plan.operand(jnp.broadcast_to(numbers, call.sizes.batch_shape))
+    return {
+        "array": array if isinstance(array, Buffer | None) else call.plan.operand(array),
+        "batches": batches,
+        "batch_stride": np.int64(heads * rows * columns * (count > 1)),
+        "head_stride": np.int64(rows * columns * (heads > 1)),
+        "rows": rows,
+        "columns": columns,
+    }

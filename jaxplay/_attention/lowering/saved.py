@@ -1,0 +1,40 @@
+"""What the backward takes from the forward."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec
+
+
+class Saved(NamedTuple):
+    """The forward's results, then their cotangents."""
+
+    output: jax.Array
+    log_sum_exp: jax.Array
+    remainder: jax.Array  # What rounding took from the log-sum-exp.
+    output_gradient: jax.Array
+    log_sum_exp_gradient: jax.Array | None = None
+
+    @property
+    def sees_keys(self) -> jax.Array:
+        return self.log_sum_exp != -np.inf
+
+    @property
+    def residual_gradient(self) -> jax.Array | float:
+        return 0.0 if self.log_sum_exp_gradient is None else self.log_sum_exp_gradient
+
+    def delta(self) -> jax.Array:
+        """(..., T, N): what the softmax's derivative subtracts from each weight's gradient."""
+        products = self.output.astype(np.float32) * self.output_gradient.astype(np.float32)
+        return jnp.where(self.sees_keys, products.sum(-1) - self.residual_gradient, 0)
+
+
+# A kernel back end's `backward`. It is told which operands need a gradient, and gives the query's,
+# key's and value's. If asked, it gives the bias's in float32, not yet summed over everything that
+# shares it, and leaves a scale of zero out of the query's.
+Backward = Callable[[Operands, Spec, Policy, Collection[str], Saved], Operands]

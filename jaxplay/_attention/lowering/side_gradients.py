@@ -1,0 +1,75 @@
+"""The gradients of the side operands, from what a backward kernel leaves."""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplay._attention.backends.math import sink_logits
+from jaxplay._attention.lowering import bias_gradient
+from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.problem import per_batch
+from jaxplay._attention.lowering.saved import Backward, Saved
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec
+from jaxplay._runtime.arguments import Struct
+
+
+def gradients(
+    backward: Backward,
+    x: Operands,
+    spec: Spec,
+    policy: Policy,
+    active: Collection[str],
+    saved: Saved,
+) -> Operands:
+    """Runs `backward`, and completes the gradient of each operand that `active` names."""
+    of_bias = None
+    if "bias" in active and x["bias"].shape[-1] == 1:
+        # A bias that all keys share moves nothing but the log-sum-exp, against the sink.
+        per_query = _sink_weights(x, saved) * saved.delta() + saved.residual_gradient
+        of_bias = jnp.swapaxes(jnp.where(saved.sees_keys, per_query, 0), -1, -2)[..., None]
+    elif "bias" in active and policy.deterministic and bias_gradient.sharing_labels(x):
+        of_bias = bias_gradient.in_fixed_order(backward, x, spec, policy, saved)
+
+    asked = [name for name in active if name != "bias" or of_bias is None]
+    result = backward(x, spec, policy, asked, saved)
+    if "bias" in active:
+        terms = result["bias"] if of_bias is None else of_bias
+        result = result.replace(bias=_sum_to(terms, x["bias"]))
+    if "sinks" in active:
+        terms = jnp.where(saved.sees_keys, -_sink_weights(x, saved) * saved.delta(), 0)
+        per_head = jnp.where(x["sinks"] == np.inf, 0, terms.sum(-2))
+        result = result.replace(sinks=_sum_to(per_head, x["sinks"]))
+    if "scale" in active:
+        scale = x["scale"]
+        query, scaled = x.query.astype(np.float32), result.query.astype(np.float32)
+        total = jnp.where(scaled == 0, 0, query * scaled).sum((-1, -2, -3))  # Padding may be NaN.
+        result = result.replace(
+            scale=_sum_to(total / _nonzero(scale), scale),
+            query=jnp.where(scale[..., None, None, None] == 0, 0, result.query),
+        )
+    return result
+
+
+def query_gradient_scale(call: Call, active: Collection[str]) -> Struct:
+    """The scale's own gradient is worked out from the query's, which a zero would erase."""
+    scale = _nonzero(call.x["scale"]) if "scale" in active else call.x.get("scale")
+    return per_batch(call, scale, call.spec.scale)
+
+
+def _nonzero(scale: jax.Array) -> jax.Array:
+    return jnp.where(scale == 0, 1, scale)
+
+
+def _sink_weights(x: Operands, saved: Saved) -> jax.Array | float:
+    if "sinks" not in x:
+        return 0.0
+    excess = sink_logits(x["sinks"], np.dtype(np.float32))[..., None, :] - saved.log_sum_exp
+    return jnp.exp(excess - saved.remainder)
+
+
+def _sum_to(terms: jax.Array, operand: jax.Array) -> jax.Array:
+    shared = [axis for axis, size in enumerate(operand.shape) if size == 1]
+    return terms.sum(shared, keepdims=True).astype(operand.dtype)

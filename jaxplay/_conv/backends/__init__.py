@@ -1,0 +1,1 @@
+"""The ways to run a convolution. `select.py` says what each module provides."""

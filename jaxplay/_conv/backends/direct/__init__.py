@@ -1,0 +1,55 @@
+"""The `direct` back end: depthwise filters, small groups and few channels.
+
+It has two families of kernels. `depthwise` does plain arithmetic, and `halo` uses tensor cores.
+"""
+
+import jax
+
+from jaxplay._conv import limits
+from jaxplay._conv.backends import epilogue
+from jaxplay._conv.backends.direct import depthwise, folding, halo
+from jaxplay._conv.operands import Operands
+from jaxplay._conv.spec import Policy, Problem, Role
+from jaxplay._runtime.device import why_not_ampere
+from jaxplay._runtime.extension import register_target
+from jaxplay._runtime.plan import LaunchPlan
+
+SUPPORT = epilogue.SUPPORT
+why_not_on = why_not_ampere
+
+_TARGETS = {
+    Role.OUTPUT: register_target("jaxplay_direct_conv_fwd"),
+    Role.INPUT: register_target("jaxplay_direct_conv_input_grad"),
+    Role.FILTER: register_target("jaxplay_direct_conv_filter_grad"),
+}
+
+
+def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
+    if not depthwise.can_run(problem) or folding.is_toeplitz(problem):
+        return True
+    if limits.needs_true_float32(problem, policy) or limits.prefers_true_float32(problem, policy):
+        return False
+    return problem.groups < 4  # With a handful of channels, a warp's threads would read far apart.
+
+
+def why_not(problem: Problem, policy: Policy) -> list[str]:
+    if not uses_tensor_cores(problem, policy):
+        return []
+    return limits.why_not_tensor_cores(problem, policy) + folding.why_not_foldable(problem)
+
+
+def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
+    assert policy.device is not None
+    plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
+    factors = {name: plan.operand(array) for name, array in x.factors.items()}
+    result = plan.result(problem.shape(problem.role), problem.result_dtype)
+    family = halo if uses_tensor_cores(problem, policy) else depthwise
+    if problem.role == Role.FILTER:
+        family.plan_filter_gradient(
+            plan, target, problem, factors["input"], factors["output"], result
+        )
+    else:
+        data = factors["output" if problem.role == Role.INPUT else "input"]
+        added = epilogue.for_kernels(plan, x)
+        family.plan_convolution(plan, target, problem, data, factors["filter"], result, added)
+    return plan.call(target, result)[0]

@@ -1,0 +1,35 @@
+"""Describes the convolution primitives to `explain`."""
+
+from jaxplay._conv import select, transposed
+from jaxplay._conv.backends import direct
+from jaxplay._conv.operands import Operands
+from jaxplay._conv.spec import Problem, Role
+from jaxplay._explain import predict
+from jaxplay._explain.operations import Facts, reasons_against
+from jaxplay._explain.predict import Prediction
+from jaxplay._runtime.device import Device
+from jaxplay._runtime.jaxprs import Equation
+
+_OPS = {Role.OUTPUT: "conv", Role.INPUT: "conv_input_grad", Role.FILTER: "conv_filter_grad"}
+
+
+def facts(role: Role, eqn: Equation, _: Device | None) -> Facts:
+    params, policy = eqn.params, eqn.params["policy"]
+    operands = Operands.abstract(params["names"], [var.aval for var in eqn.invars])
+    problem = Problem.of(role, params["spec"], operands, params["dtype"]).under(policy)
+    choice = select.choose(policy, problem)
+    backend, precision = choice.require("convolution"), policy.arithmetic.precision
+    strided, reasons = transposed.as_strided(problem), []
+    if backend == "xla":
+        dtype = max(problem.dtype, problem.result_dtype, key=lambda each: each.itemsize)
+        cores = predict.for_conv(
+            problem.group_inputs, problem.groups, dtype, precision, policy.device
+        )
+        reasons = reasons_against(choice, ("implicit_gemm", "direct"))
+    elif backend == "fft":
+        cores = Prediction(None, ("an FFT needs far fewer operations than the FLOPs shown.",))
+    elif backend == "direct" and not direct.uses_tensor_cores(strided, policy):
+        cores = Prediction(None, ("this depthwise filter is faster without tensor cores.",))
+    else:
+        cores = predict.for_type(problem.dtype, precision, policy.device)
+    return Facts(_OPS[role], 2, backend, 2 * problem.multiply_adds, cores, reasons)

@@ -1,0 +1,1 @@
+"""`explain`, and the table in which operations describe themselves to it."""

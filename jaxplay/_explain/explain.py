@@ -1,0 +1,116 @@
+"""`explain`: finds every product in a function, and where the user's code asks for it."""
+
+import contextlib
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax.interpreters import partial_eval
+
+from jaxplay._explain import operations, stock
+from jaxplay._explain.report import Report, Row
+from jaxplay._rewrite.transform import Arguments, call_pure, separate
+from jaxplay._rewrite.walker import Nested, Walker, nested_jaxprs, opened
+from jaxplay._runtime.device import Device, current_device
+from jaxplay._runtime.jaxprs import Equation
+
+_OWN = tuple(os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__)))
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+stock.register_all()
+
+
+def _source(eqn: Equation) -> str | None:
+    """The innermost line of the user's own code, within the function that was traced."""
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        name = frame.file_name
+        if name.startswith(_OWN) and frame.function_name.startswith("trace_to_jaxpr"):
+            break
+        if not name.startswith((*_OWN, *_LIBRARIES, "<frozen")) and "-packages" not in name:
+            return f"{_cell_or_file(name)}:{frame.line_num}"
+    return None
+
+
+def _cell_or_file(name: str) -> str:
+    """Jupyter compiles each cell under the name of a temporary file."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and getattr(shell.compile, "format_code_name", lambda _: None)(name)
+    return label[1] if label else name
+
+
+def _row(eqn: Equation, device: Device | None, source: str, calls: int) -> Row:
+    facts = operations.BY_PRIMITIVE[eqn.primitive.name].describe(eqn, device)
+    arrays = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    return Row(
+        op=facts.op,
+        source=source,
+        shapes=tuple(tuple(x.shape) for x in arrays[: facts.operands]),
+        dtype=operations.operand_type(eqn).name,
+        backend=facts.backend,
+        tensor_cores=facts.cores.format,
+        predicted=facts.backend in ("xla", "math") and device is not None,
+        calls=calls,
+        flops=calls * int(facts.flops),
+        bytes=calls * sum(x.size * x.dtype.itemsize for x in arrays),
+        reasons=(*facts.cores.reasons, *facts.reasons),
+        equation=eqn,
+    )
+
+
+class Explain(Walker):
+    """Only reads the jaxprs, so it evaluates nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.primitives = frozenset(operations.BY_PRIMITIVE)
+        self.rows: list[Row] = []
+        self._device = current_device()
+        self._source, self._calls = "unknown", 1
+
+    @contextlib.contextmanager
+    def _within(self, eqn: Equation) -> Iterator[None]:
+        before = self._source, self._calls
+        self._source = _source(eqn) or self._source
+        self._calls *= eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        yield
+        self._source, self._calls = before
+
+    def search(self, jaxpr: Nested) -> None:
+        for eqn in filter(self.holds, opened(jaxpr).eqns):
+            with self._within(eqn):
+                if eqn.primitive.name in self.primitives:
+                    self.rows.append(_row(eqn, self._device, self._source, self._calls))
+                for nested in self._taken(eqn):
+                    self.search(nested)
+
+    def _taken(self, eqn: Equation) -> list[Nested]:
+        branches, platforms = nested_jaxprs(eqn), eqn.params.get("branches_platforms")
+        if not platforms:
+            return branches
+        platform = "cpu" if self._device is None else self._device.platform
+        return [next(b for b, own in zip(branches, platforms) if own is None or platform in own)]
+
+
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
+    """Lists the matmuls, convolutions and attentions of `fn(*args, **kwargs)`, without running it.
+
+    Pass `jax.grad(fn)` for those of the gradient. Arrays may be `jax.ShapeDtypeStruct`s. Under
+    `backends.cuda.assume_device` it answers for that GPU, on any machine.
+
+    >>> print(explain(jax.grad(loss), params, batch))
+    """
+    function, leading = separate(fn)
+    arguments = Arguments(((*leading, *args), kwargs))
+    sizes = (n for x in jax.tree.leaves((arguments.arrays, arguments.state)) for n in np.shape(x))
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        raise ValueError("explain needs concrete shapes, as sizes decide the back ends")
+    walker = Explain()
+    pure = functools.partial(call_pure, function, arguments.structure)
+    jaxpr = walker.trace(pure, arguments.arrays, arguments.state)[0].jaxpr
+    walker.search(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return Report(walker.rows, current_device())

@@ -1,0 +1,57 @@
+"""What a call asks of a back end, and what each back end declares that it can do.
+
+A call's features are read off its operands and options, so a new one needs no registering. A back
+end that has not declared it declines the call, and cannot ignore it.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+
+class Pass(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    TANGENT = "tangent"  # Of forward-mode differentiation.
+
+
+# A back end runs a call only if it could also give the gradient.
+TRAINING = (Pass.FORWARD, Pass.BACKWARD)
+
+
+def options_in_use(record: "DataclassInstance") -> list[str]:
+    """The names of the fields that have a default, and another value."""
+    return [
+        field.name
+        for field in dataclasses.fields(record)
+        if field.default is not dataclasses.MISSING and getattr(record, field.name) != field.default
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """The features that a back end implements in each pass that it has."""
+
+    features: Mapping[Pass, frozenset[str]]
+    # Why it leaves out a feature, where users would wonder.
+    because: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def why_not(
+        self, wanted: Iterable[str], passes: Iterable[Pass], phrases: Mapping[str, str]
+    ) -> list[str]:
+        """`phrases` has the users' words for the features whose names would not tell them."""
+        passes = list(passes)
+        reasons = [f"it has no {each.value} pass." for each in passes if each not in self.features]
+        present = [each for each in passes if each in self.features]
+        for feature in wanted:
+            if lacking := [each.value for each in present if feature not in self.features[each]]:
+                where = (
+                    f" in the {' or '.join(lacking)} pass" if len(lacking) < len(present) else ""
+                )
+                why = f", because {self.because[feature]}" if feature in self.because else ""
+                reasons.append(f"it does not take {phrases.get(feature, feature)}{where}{why}.")
+        return list(dict.fromkeys(reasons))

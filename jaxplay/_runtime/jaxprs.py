@@ -1,0 +1,33 @@
+"""The parts of a jaxpr, typed. JAX's own annotations do not say that variables have shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+
+class Variable(Protocol):
+    """Or a literal."""
+
+    @property
+    def aval(self) -> ShapedArray: ...
+
+
+class Equation(Protocol):
+    primitive: Primitive
+    params: Mapping[str, Any]
+    invars: Sequence[Variable]
+    outvars: Sequence[Variable]
+    # JAX does not export the types of these two.
+    source_info: Any
+    ctx: Any
+
+
+class Jaxpr(Protocol):
+    """One without its constants."""
+
+    constvars: Sequence[Variable]
+    invars: Sequence[Variable]
+    outvars: Sequence[Variable]
+    eqns: Sequence[Equation]
