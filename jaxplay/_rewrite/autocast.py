@@ -120,7 +120,7 @@ class Autocast(Walker):
         # In jax 0.11 alone, some CPU matmuls with a bfloat16 result also accumulate in it.
         on_cpu = current_device() is None and jax.default_backend() == "cpu"
         self._matmul_sums_narrowly = on_cpu and jax.__version_info__[:2] == (0, 11)
-        self._uses: dict[Hashable, _Uses] = {}
+        self._uses: dict[tuple[Jaxpr, Asked], _Uses] = {}
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         return mode.autocast_type(self.dtype)
