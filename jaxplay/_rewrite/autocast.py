@@ -15,7 +15,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, overload
 
 import jax

@@ -39,6 +39,7 @@ struct ScoreGradients {
   Fragment<N> gradients;  // dP, then dS.
   ScoreDerivative<Config, N> derivative;
   static constexpr bool kCanHide = ScoreChanges<Config>::kCanHide;
+  static constexpr bool kCanOverflow = !is_same<typename Config::Element, Float16>;  // dP can.
 
   template <class Bias>
   DEVICE float make_logits(const Problem<Config>& problem, float scale, const Bias& bias) {
@@ -67,14 +68,12 @@ struct ScoreGradients {
     }
   }
 
-  // A huge value under a mask overflows dP, and its weight of zero would then give NaN. float16
-  // values are too small for that.
-  DEVICE void forget_hidden_overflows(int step_flags) {
-    if constexpr (!is_same<typename Config::Element, Float16>) {
-      if (!kCanHide && !(step_flags & (Step::kCrossesBand | Step::kCrossesArrays))) return;
-      if (!ballot(!(magnitude(probe(gradients)) < kInfinity))) return;
-      UNROLL for (int i = 0; i < scores.kSize; ++i) gradients[i] =
-          scores[i] == 0 ? 0 : gradients[i];
+  // A huge value under a mask overflows dP, and its weight of zero would then give NaN. `hidden` is
+  // what `scores` now holds for such a score: -inf before `make_weights`, and 0 after it.
+  DEVICE void forget_hidden_overflows(float hidden) {
+    if (!ballot(!(magnitude(probe(gradients)) < kInfinity))) return;
+    UNROLL for (int i = 0; i < scores.kSize; ++i) {
+      gradients[i] = scores[i] == hidden ? 0 : gradients[i];
     }
   }
 

@@ -61,7 +61,10 @@ struct EfficientBackward {
       tile.make_weights(factor, statistics);
       // dS = P (dO V^T - delta)
       block.multiply(tile.gradients, shared.value_pair);
-      tile.forget_hidden_overflows(block.flags);
+      if (tile.kCanOverflow &&
+          (tile.kCanHide || block.flags & (Step::kCrossesBand | Step::kCrossesArrays))) {
+        tile.forget_hidden_overflows(0);
+      }
       tile.differentiate(patch, statistics, block.slice == 0);
       // dV += P^T dO and dK += dS^T Q, or dQ += dS K
       if constexpr (kOfKeys) {

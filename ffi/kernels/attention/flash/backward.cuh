@@ -189,12 +189,18 @@ struct FlashBackward {
       if (shifts || flags & (Step::kCrossesBand | Step::kCrossesArrays)) {
         apply_masks(tile.scores, patch(), flags, [&] { return shared.band.load(); });
         if (shifts) tile.shift_logits(factor, statistics);
+        // A branch of its own after the exponentials would cost every step 2%.
+        if constexpr (tile.kCanOverflow && !tile.kCanHide) {
+          tile.scores.pin();
+          wgmma_wait<0>(tile.gradients);
+          tile.forget_hidden_overflows(-kInfinity);
+        }
       }
       tile.make_weights(factor, statistics);
 
       tile.scores.pin();
       wgmma_wait<0>(tile.gradients);
-      tile.forget_hidden_overflows(flags);
+      if constexpr (tile.kCanOverflow && tile.kCanHide) tile.forget_hidden_overflows(0);
       tile.differentiate(patch(), statistics);
       weights = tile.scores.template packed<Element>();
       score_gradients = tile.gradients.template packed<Element>();
