@@ -25,7 +25,9 @@ def draw(family, own):
     padding = [(family.integers(-1, 4), family.integers(-1, 4)) for _ in range(rank)]
     settings = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
     settings |= {"flip": family.chance(0.2), "precision": family.pick(None, None, "highest")}
-    backend = family.pick(None, "fft", "direct", "implicit_gemm" if kind == "dense" else "direct")
+    # `vmap` can add groups, and `implicit_gemm` declines narrow ones.
+    is_wide = kind == "dense" and min(inputs, outputs) >= 16
+    backend = family.pick(None, "fft", "direct", "implicit_gemm" if is_wide else "direct")
 
     sizes = [
         max(2, own.size({1: 300, 2: 20, 3: 6}[rank]) + (count - 1) * spacing - sum(sides))
