@@ -11,7 +11,6 @@ import numpy as np
 import jaxplay
 from benchmarks.cases import Attention
 from benchmarks.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
-from jaxplay.backends import cuda
 
 Function = Callable[..., Any]
 
@@ -47,8 +46,7 @@ def _jax_options(case: Attention) -> dict[str, Any]:
     return {"is_causal": case.causal, "local_window_size": window}
 
 
-def _jaxplay(case: Attention) -> Function:
-    @cuda.sdpa_kernel([b for b in cuda.SDPBackend if b.value in ("flash", "efficient")])
+def _jaxplay(implementation: str | None, case: Attention) -> Function:
     def attend(*arrays: jax.Array) -> jax.Array:
         return jaxplay.dot_product_attention(
             *arrays,
@@ -57,6 +55,7 @@ def _jaxplay(case: Attention) -> Function:
             logits_soft_cap=case.soft_cap,
             dropout_rate=case.dropout,
             dropout_key=jax.random.key(0),
+            implementation=implementation,
         )
 
     return attend
@@ -116,6 +115,8 @@ def _torch_sdpa(backend: str, case: Attention) -> Function:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     _refuse(case, "soft_cap")
+    if case.window and case.queries * case.keys > 2**28:
+        raise UnsupportedError("the window's mask needs too much memory")
     mask = torch.from_dlpack(_dense_mask(case)) if case.window or case.segments else None
 
     def attend(q: Any, k: Any, v: Any, bias: Any = None) -> Any:
@@ -158,7 +159,8 @@ def _torch_flex(case: Attention) -> Function:
 
 
 IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
-    "jaxplay": _jaxplay,
+    "jaxplay": functools.partial(_jaxplay, None),
+    "jaxplay-efficient": functools.partial(_jaxplay, "efficient"),
     "jaxplay-mask": _jaxplay_with_mask_array,
     "jax-cudnn": functools.partial(_jax_nn, "cudnn"),
     "jax-xla": functools.partial(_jax_nn, "xla"),
@@ -193,12 +195,21 @@ def sample(case: Attention, results: Arrays) -> Arrays:
 def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Contender, float]:
     """What gives the sampled results, and the relative error allowed."""
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
-        logits = jnp.einsum("btnh,bsh->bnts", q, k[:, :, 0], precision="highest") * case.size**-0.5
-        if case.soft_cap:
-            logits = case.soft_cap * jnp.tanh(logits / case.soft_cap)
-        weights = jax.nn.softmax(jnp.where(_dense_mask(case), logits + bias, -jnp.inf))
-        return jnp.einsum("bnts,bsh->btnh", weights, v[:, :, 0], precision="highest")
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
+        @jax.checkpoint
+        def one_query(own: Arrays) -> jax.Array:
+            i, query, *bias_row = own
+            logits = jnp.einsum("bnh,bsh->bns", query, k[:, :, 0], precision="highest")
+            logits *= case.size**-0.5
+            if case.soft_cap:
+                logits = case.soft_cap * jnp.tanh(logits / case.soft_cap)
+            visible = _is_visible(case, i, jnp.arange(case.keys))
+            weights = jax.nn.softmax(jnp.where(visible, logits + sum(bias_row), -jnp.inf))
+            return jnp.einsum("bns,bsh->bnh", weights, v[:, :, 0], precision="highest")
+
+        at_once = max(1, 2**27 // (q.shape[0] * q.shape[2] * case.keys))
+        rows = [jnp.arange(case.queries), q.swapaxes(0, 1), *(jnp.moveaxis(b, 2, 0) for b in bias)]
+        return jax.lax.map(one_query, rows, batch_size=at_once).swapaxes(0, 1)
 
     @jax.jit
     def sampled(arrays: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
 """The suite. Dense cases are the ones every library tunes for; irregular ones are the rest.
 
-Nearby cases change the sizes or the type of another, to show whether its speed is an accident.
+Awkward cases are real shapes that would leave a large tile, or most of the GPU, empty. Nearby cases
+change the sizes or the type of another, to show whether its speed is an accident.
 """
 
 import dataclasses
@@ -120,7 +121,7 @@ class Conv:
 
 
 Case = Attention | Conv
-DENSE, IRREGULAR = "dense", "irregular"
+DENSE, IRREGULAR, AWKWARD = "dense", "irregular", "awkward"
 
 CASES: list[Case] = [
     Attention("d128-1k", DENSE, 16, 1024, 1024, 16, 16, 128),
@@ -144,6 +145,16 @@ CASES: list[Case] = [
     Attention("f32-2k", IRREGULAR, 8, 2048, 2048, 16, 16, 64, True, "float32"),
     Attention("decode-b32-8k", IRREGULAR, 32, 1, 8192, 32, 8, 128),
     Attention("decode-b1-128k", IRREGULAR, 1, 1, 131072, 32, 8, 128),
+    Attention("mqa-4k", AWKWARD, 1, 4096, 4096, 16, 1, 128, True),
+    Attention("tp-shard-8k", AWKWARD, 1, 8192, 8192, 8, 1, 128, True),
+    Attention("gemma-mqa-256", AWKWARD, 2, 2048, 2048, 8, 1, 256, True),
+    Attention("cross-77-b2", AWKWARD, 2, 16384, 77, 10, 10, 64),
+    Attention("clip-77", AWKWARD, 512, 77, 77, 8, 8, 64, True),
+    Attention("swin-49", AWKWARD, 4096, 49, 49, 3, 3, 32, bias=True),
+    Attention("temporal-16", AWKWARD, 4096, 16, 16, 16, 16, 64),
+    Attention("vae-d512", AWKWARD, 4, 4096, 4096, 1, 1, 512),
+    Attention("f32-d128-1k", AWKWARD, 8, 1024, 1024, 16, 16, 128, dtype="float32"),
+    Attention("decode-f32-4k", AWKWARD, 4, 1, 4096, 16, 4, 64, dtype="float32"),
     Conv("resnet-3x3-64", DENSE, 256, (56, 56), 64, 64, (3, 3)),
     Conv("resnet-3x3-128", DENSE, 256, (28, 28), 128, 128, (3, 3)),
     Conv("resnet-3x3-256", DENSE, 256, (14, 14), 256, 256, (3, 3)),

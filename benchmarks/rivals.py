@@ -9,17 +9,19 @@ from benchmarks.cases import Case
 _STRONG_ON = {
     "jaxplay": ["*"],
     "jaxplay-auto": ["resnet-3x3-s2 train"],  # Elsewhere it runs the same kernels.
-    "fa3": ["d128-*", "llama-*", "window-*"],
-    "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-*"],
+    "fa3": ["d128-*", "llama-*", "window-*", "mqa-*", "tp-*"],
+    "jax-xla": ["swin-*", "temporal-*", "vae-*", "f32-d128-*", "decode-f32-*"],
+    "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-b*"],
     "torch-cudnn": [
         *("d128-1k-causal *", "d128-16k fwd", "d64-*", "d256-*"),
-        *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-*"),
+        *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-b*"),
+        *("mqa-*", "tp-*", "gemma-*", "cross-77-b2 *", "clip-*"),
     ],
     "torch-flash": ["gpt2-* fwd", "cross-* train"],
-    "torch-flex": ["packed-*", "f32-* fwd"],
+    "torch-flex": ["packed-*", "f32-2k fwd"],
     "tokamax": [
         *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),
-        *("softcap-*", "t5-*", "cross-* train", "f32-* train"),
+        *("softcap-*", "t5-*", "cross-* train", "f32-2k train"),
     ],
     "lax.conv": ["*"],  # It is what a JAX user has today.
     "jnp-by-hand": ["mamba-*", "long-*"],

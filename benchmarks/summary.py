@@ -51,7 +51,8 @@ def groups(summary: Summary) -> dict[str, list[Case]]:
     found: dict[str, list[Case]] = {}
     for case in CASES:
         if case.name in summary["cases"]:
-            group = "decoding" if case.modes == ("fwd",) and case.group != "nearby" else case.group
+            is_decoding = case.modes == ("fwd",) and case.group == "irregular"
+            group = "decoding" if is_decoding else case.group
             found.setdefault(f"{_NAMES[case.operation]}, {group}", []).append(case)
     return found
 

@@ -208,7 +208,11 @@ def attend(
     if choice.reasons:
         warn_of_missing_tools(policy.device)
 
-    if backend == "cudnn":
+    if backend == "cudnn" and choice.for_speed:
+        # Inside the primitives, every derivative stays available. See `attend_in_primitive`.
+        policy = dataclasses.replace(policy, order=("cudnn", "math"), automatic=False)
+        output, log_sum_exp = attention(x, spec, policy)
+    elif backend == "cudnn":
         logger.info("Attention runs on cudnn%s", choice.describe_reasons())
         on_math = dataclasses.replace(policy, order=("math",), disabled=())
         output = cudnn.attend(x, spec, lambda x: attention(x, spec, on_math)[0])

@@ -34,7 +34,7 @@ def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
     choice = choose(policy, spec, x)
     backend = choice.require("attention")
     dtype, precision = x.query.dtype, policy.arithmetic.precision
-    if backend == "math" and dtype.itemsize < 4 and not policy.narrow_math:
+    if backend == "math" and dtype.itemsize < 4 and not (policy.narrow_math or choice.for_speed):
         dtype = np.dtype(np.float32)
     cores = predict.for_type(dtype, precision, policy.device)
     if backend == "efficient" and precision == lax.Precision.HIGHEST and dtype == np.float32:

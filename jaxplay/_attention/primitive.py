@@ -24,7 +24,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxplay._attention import describe, select
-from jaxplay._attention.backends import math
+from jaxplay._attention.backends import cudnn, math
 from jaxplay._attention.lowering import side_gradients
 from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.operands import MAIN, Operands, labels
@@ -47,6 +47,8 @@ from jaxplay._runtime.select import Choice
 
 _RESULTS = ("output", "log_sum_exp")
 _SAVED = (*_RESULTS, "remainder")
+
+_Formula = Callable[[Operands, Spec, Policy], tuple[jax.Array, jax.Array]]  # Gives _RESULTS.
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
@@ -92,19 +94,26 @@ def _backward_signature(*arrays: jax.Array, names: Names, active: Names, **_: ob
 # The reference. Its derivatives recompute the output, so they hold for any order.
 
 
-def _forward(*arrays: jax.Array, names: Names, spec: Spec, policy: Policy) -> Arrays:
-    output, log_sum_exp = math.attend(Operands.named(names, arrays), spec, policy)
+def _forward(
+    *arrays: jax.Array, names: Names, spec: Spec, policy: Policy, formula: _Formula = math.attend
+) -> Arrays:
+    output, log_sum_exp = formula(Operands.named(names, arrays), spec, policy)
     return [output, log_sum_exp, jnp.zeros_like(log_sum_exp)]
 
 
 def _restricted(
-    arrays: Arrays, names: Names, active: Names, spec: Spec, policy: Policy
+    arrays: Arrays,
+    names: Names,
+    active: Names,
+    spec: Spec,
+    policy: Policy,
+    formula: _Formula = math.attend,
 ) -> tuple[Callable[..., Arrays], Arrays]:
     """The reference as a function of the active operands, and their values."""
     x = Operands.named(names, arrays)
 
     def function(*values: jax.Array) -> Arrays:
-        return math.attend(x.replace(**dict(zip(active, values))), spec, policy)
+        return formula(x.replace(**dict(zip(active, values))), spec, policy)
 
     return function, [x[name] for name in active]
 
@@ -127,6 +136,16 @@ def _choose(*arrays: jax.Array, names: Names, spec: Spec, policy: Policy, **_: o
     choice = select.choose(policy, spec, Operands.named(names, arrays))
     select.warn_of_fallback(policy, choice)
     return choice
+
+
+def _math_on_gpu(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    for_speed = select.choose(policy, spec, x).for_speed
+    return (math.attend_like_kernels if for_speed else math.attend)(x, spec, policy)
+
+
+def _on_xla(function: Callable[..., Arrays]) -> dict[str, Callable[..., Arrays]]:
+    formulas = {"cudnn": cudnn.attend_in_primitive, "math": _math_on_gpu}
+    return {name: functools.partial(function, formula=each) for name, each in formulas.items()}
 
 
 def _fused_forward(
@@ -152,6 +171,7 @@ forward_p = define_primitive(
     kernels={
         name: functools.partial(_fused_forward, each) for name, each in select.KERNELS.items()
     },
+    on_xla=_on_xla(_forward),
 )
 tangent_p = define_primitive(
     "jaxplay_attention_tangent", signature=_tangent_signature, reference=_tangent
@@ -164,6 +184,7 @@ backward_p = define_primitive(
     kernels={
         name: functools.partial(_fused_backward, each) for name, each in select.KERNELS.items()
     },
+    on_xla=_on_xla(_backward),
 )
 
 for _primitive, _pass in zip((forward_p, backward_p, tangent_p), Pass):

@@ -1,7 +1,9 @@
 """Which attention back end runs a call, and why not the others."""
 
+import functools
 from collections.abc import Sequence
 
+from jaxplay._attention import rules
 from jaxplay._attention.backends import cudnn, efficient, flash, math
 from jaxplay._attention.operands import MAIN, Operands
 from jaxplay._attention.spec import Policy, Spec
@@ -48,7 +50,20 @@ def why_not(
 
 
 def choose(policy: Policy, spec: Spec, x: Operands) -> Choice:
-    return first_able(policy.order, lambda backend: why_not(backend, policy, spec, x))
+    against = functools.partial(why_not, policy=policy, spec=spec, x=x)
+    first = first_able(policy.order, against)
+    if not policy.automatic or first.backend not in KERNELS:
+        return first
+    for backend, cause in rules.preferences(policy, spec, x):
+        if backend == first.backend:
+            break
+        if not against(backend):
+            earlier = policy.order[: policy.order.index(backend)]
+            reasons = {
+                each: against(each) or [f"{backend} is preferred: {cause}."] for each in earlier
+            }
+            return Choice(backend, reasons, for_speed=True)
+    return first
 
 
 def choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
@@ -60,7 +75,8 @@ def choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
 
 def warn_of_fallback(policy: Policy, choice: Choice) -> None:
     """For a call on a GPU that no enabled fused back end can run."""
-    if choice.backend != "math" or policy.device is None or missing_tools(policy.device):
+    is_fallback = choice.backend == "math" and not choice.for_speed
+    if not is_fallback or policy.device is None or missing_tools(policy.device):
         return
     declined = {b: r for b, r in choice.reasons.items() if b not in dict(policy.disabled)}
     if declined:

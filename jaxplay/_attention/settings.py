@@ -32,7 +32,7 @@ _SWITCH_NAMES = {
 }
 
 _switches = {backend: jax.make_user_context(True) for backend in _ORDER}
-_priority = jax.make_user_context(_ORDER)
+_priority = jax.make_user_context(None)
 _narrow_math = jax.make_user_context(False)
 
 
@@ -109,7 +109,7 @@ def sdpa_kernel(
 ) -> Iterator[None]:
     """Allows only these back ends, in this thread. Also a decorator.
 
-    With `set_priority`, they are tried in the order given.
+    With `set_priority`, they are tried strictly in the order given.
 
     >>> with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
     ...     out = jaxplay.dot_product_attention(q, k, v)
@@ -132,7 +132,7 @@ def current_policy(
 ) -> Policy:
     require_choice("implementation", implementation, (*_ORDER, "xla", None))
     if implementation is None:
-        order = _priority.value
+        order = _priority.value or _ORDER
         disabled = tuple(
             (backend, f"it is turned off, by {_SWITCH_NAMES[backend]}(False) or sdpa_kernel.")
             for backend in order
@@ -142,6 +142,7 @@ def current_policy(
         order, disabled = ("math" if implementation == "xla" else implementation,), ()
     return Policy(
         order,
+        implementation is None and _priority.value is None,
         disabled,
         current_device(),
         mode.with_autocast(mode.resolve(precision)),

@@ -29,6 +29,7 @@ class Policy:
     """The settings in force at the call. Backward and lowering rules cannot read them later."""
 
     order: tuple[str, ...]
+    automatic: bool  # Nobody chose the order, so a faster back end may go first.
     disabled: tuple[tuple[str, str], ...]  # Back ends, each with what turned it off.
     device: Device | None
     arithmetic: Arithmetic

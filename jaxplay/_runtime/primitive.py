@@ -38,13 +38,15 @@ def define_primitive(
     reference: Implementation,
     choose: Callable[..., Choice] | None = None,
     kernels: dict[str, Implementation] | None = None,
+    on_xla: dict[str, Implementation] | None = None,
     split_reference: bool = False,
 ) -> Primitive:
     """Makes a primitive with a list of results.
 
     Each function takes the operands and the parameters, among which is a `policy` with a `device`.
-    A back end that is not among `kernels` runs `reference`, as does any other platform. XLA
-    partitions that code as it sees fit, unless `split_reference` has it split like a kernel.
+    A back end that is among neither `kernels` nor `on_xla` runs `reference`, as does any other
+    platform. XLA partitions all but kernels as it sees fit, unless `split_reference` has the
+    reference split like one.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -75,7 +77,8 @@ def define_primitive(
         if kernel is None and split_reference and not why_not_concrete(*types):
             kernel = reference if all(x.size for x in (*types, *results)) else None
         if kernel is None:
-            return partition.run_on_xla(functools.partial(reference, **params), results, *operands)
+            plain = on_xla.get(backend, reference) if on_xla and backend else reference
+            return partition.run_on_xla(functools.partial(plain, **params), results, *operands)
         arrays = partition.run_locally(functools.partial(kernel, **params), labelled, *operands)
         return fingerprint.mark(arrays, (name, backend, sorted(params.items())))
 

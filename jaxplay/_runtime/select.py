@@ -26,6 +26,7 @@ class Choice:
 
     backend: str | None
     reasons: Mapping[str, Sequence[str]]
+    for_speed: bool = False  # An earlier one is able too.
 
     def require(self, operation: str) -> str:
         if self.backend is not None:

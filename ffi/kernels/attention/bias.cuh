@@ -124,22 +124,30 @@ template <class Config, int N, bool TRANSPOSED, bool PRESENT = Config::has_bias>
 using BiasBufferIf = Either<PRESENT, BiasBuffer<typename Config::Bias, N, TRANSPOSED>, NoBias>;
 
 // Adds a transposed patch to the float32 sums, which are blocks of 16 keys by 8 queries in register
-// order. If all queries share the bias, a row of blocks has two, one for each warpgroup that can
-// hold these keys. Then every sum has one writer, and repeats bit for bit.
+// order. If all queries share the bias, 16 keys have four rows of sums instead, one for each warp
+// that can hold these keys. Then every sum has one writer, and repeats bit for bit.
 template <class Patch, int N>
 DEVICE void add_bias_gradient(const Fragment<N>& gradients, const Patch& patch) {
   constexpr int kBlock = 16 * 8;
   const auto& sums = patch.problem.bias_gradient;
-  const i64 first =
-      sums.row_start(patch.batch, patch.head, patch.row(0).position / 16) + 4 * lane_index();
+  const int key_block = patch.row(0).position / 16;
+  if (key_block >= sums.rows) return;
+  const i64 first = sums.row_start(patch.batch, patch.head, key_block);
   if constexpr (Patch::Config::queries_share_bias) {
-    Vector<float, 4> total = {};
-    UNROLL for (int i = 0; i < gradients.kSize; ++i) total.at[i % 4] += gradients[i];
-    sums.array.add(first + patch.column / N % 2 * kBlock, total);
+    float totals[2] = {};
+    UNROLL for (int i = 0; i < gradients.kSize; ++i) totals[gradients.half(i)] += gradients[i];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float total = quad_sum(totals[half]);
+      const int at = patch.column / N % 4 * 16 + gradients.row(half);
+      if (gradients.first_column() == 0) sums.array.add(first + at, total);
+    }
   } else {
+    const int skipped = patch.column / 8 * kBlock;
     UNROLL for (int i = 0; i < gradients.kSize; i += 4) {
-      sums.array.add(first + i64(patch.column / 8) * kBlock + i / 4 * kBlock,
-                     {gradients[i], gradients[i + 1], gradients[i + 2], gradients[i + 3]});
+      if (i / 4 * kBlock >= sums.columns - skipped) continue;
+      const Vector<float, 4> four = {gradients[i], gradients[i + 1], gradients[i + 2],
+                                     gradients[i + 3]};
+      sums.array.add(first + skipped + 4 * lane_index() + i / 4 * kBlock, four);
     }
   }
 }

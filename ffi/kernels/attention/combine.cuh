@@ -1,49 +1,62 @@
-// The combine kernel of split-KV. A block takes one head of one query, and weighs its splits:
+// The combine kernel of split-KV. It weighs the splits of each head of each query:
 //
 //   w_i = exp(lse_i - max lse)    O = sum(w_i O_i) / sum(w_i)    lse = max lse + log sum(w_i)
+//
+// A warp takes 32 features of a row. Eight lanes span them, so it reads four splits at a time.
 #pragma once
 
 #include "attention/split_kv.cuh"
+#include "common/packed_vector.cuh"
 
 template <class Config>
 struct Combine {
   using Element = typename Config::Element;
-  static constexpr int kThreads = 128;  // Two features each.
+  static constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 
   struct Arguments {
     SplitOutput<Element> split;
     LogSumExps log_sum_exps;
-    FastDivmod queries, heads;
+    FastDivmod slices, queries, heads;
+    int rows;
   };
 
   struct Storage {};
 
   static DEVICE void run(const Arguments& arguments) {
     const auto& from = arguments.split;
-    const int splits = from.splits.value, feature = 2 * thread_index();
-    if (feature >= from.output.size) return;
-    const i64 first = i64(block_index()) * splits;
+    const int splits = from.splits.value, size = from.output.size, lane = lane_index();
+    int row = block_index() * kWarps + warp_index();
+    const int feature = 32 * arguments.slices.divmod(row) + 4 * (lane % 8);
+    if (row >= arguments.rows) return;
+    const i64 first = i64(row) * splits;
 
     float top = -kLargestFloat;
-    for (int split = 0; split < splits; ++split) {
+    for (int split = lane; split < splits; split += kWarp) {
       top = maximum(top, from.partial_log_sum_exps.load(first + split).rounded);
     }
-    float total = 0, sums[2] = {};
-    for (int split = 0; split < splits; ++split) {
+    UNROLL for (int step = 1; step < kWarp; step *= 2) top = maximum(top, shuffle_xor(top, step));
+
+    float total = 0, sums[4] = {};
+    for (int split = lane / 8; split < splits; split += 4) {
       const LogSumExp own = from.partial_log_sum_exps.load(first + split);
       const float weight = fast_exp2((own.rounded - top + own.remainder) * kLog2e);
-      const auto pair = from.partial_outputs.template load<Vector<float, 2>>(
-          (first + split) * from.output.size + feature);
+      const auto four = from.partial_outputs.template load<Vector<float, 4>>(
+          (first + split) * size + imin(feature, size - 4));
       total += weight;
-      UNROLL for (int i = 0; i < 2; ++i) sums[i] += weight == 0 ? 0 : weight * pair.at[i];
+      UNROLL for (int i = 0; i < 4; ++i) sums[i] += weight == 0 ? 0 : weight * four.at[i];
     }
+    UNROLL for (int step = 8; step < kWarp; step *= 2) {
+      total += shuffle_xor(total, step);
+      UNROLL for (int i = 0; i < 4; ++i) sums[i] += shuffle_xor(sums[i], step);
+    }
+    if (lane >= 8 || feature >= size) return;
 
-    int batch = block_index();
+    int batch = row;
     const int query = arguments.queries.divmod(batch);
     const int head = arguments.heads.divmod(batch);
-    const float normaliser = total == 0 ? 0 : fast_reciprocal(total);
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] *= total == 0 ? 0 : fast_reciprocal(total);
     from.output.array.store(from.output.start(batch, head, query) + feature,
-                            pack<Element>(sums[0] * normaliser, sums[1] * normaliser));
-    if (feature == 0) arguments.log_sum_exps.store(block_index(), LogSumExp::of(top, total));
+                            PackedVector<Element, 4>::rounding(sums));
+    if (feature == 0) arguments.log_sum_exps.store(row, LogSumExp::of(top, total));
   }
 };

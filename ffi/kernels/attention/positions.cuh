@@ -2,6 +2,7 @@
 // in which a tile of them reaches shared memory.
 #pragma once
 
+#include "common/padded_tile.cuh"
 #include "common/tile.cuh"
 
 // Consecutive positions of one head. Those from `length` on are padding, which may hold anything.
@@ -19,18 +20,29 @@ struct Positions {
   DEVICE i64 start(int batch, int head, int position) const {
     return batch * batch_stride + head * head_stride + position * position_stride;
   }
+
+  // A warp stores its 16 rows, from `feature` on.
+  template <int WIDTH>
+  DEVICE void store(const Fragment<WIDTH>& values, PositionRange range, int feature) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int position = range.first + values.row(half);
+      values.store_row_in_sectors(half, array, start(range.batch, range.head, position) + feature,
+                                  position < range.length ? size - feature : 0);
+    }
+  }
 };
 
 // A block's THREADS start copying the features from `feature` on. Padding becomes zeros.
 template <int THREADS>
 struct CopyByThreads {
-  int feature;
+  int feature = 0;
 
   template <class Tile, class Element>
   DEVICE void operator()(Tile& tile, const Positions<Element>& from, PositionRange range) const {
-    tile.template load<THREADS>(
-        from.array, from.start(range.batch, range.head, range.first) + feature,
-        from.position_stride, range.length - range.first, from.size - feature);
+    const i64 first = from.start(range.batch, range.head, range.first) + feature;
+    tile.template load<THREADS>(from.array, from.size - feature, [&](int row) {
+      return RowInArray{first + row * from.position_stride, row < range.length - range.first};
+    });
   }
 };
 

@@ -20,19 +20,38 @@ struct Statistics {
   }
 };
 
-// Whether any of a warp's QUERIES has a shift. `shifts(query)` gives those of an even query and the
-// next.
-template <int QUERIES, class Get>
-DEVICE bool any_shift(Get shifts) {
-  u32 bits = 0;
-  UNROLL for (int first = 0; first < QUERIES; first += 2 * kWarp) {
-    const Vector<float, 2> pair = shifts(imin(first + 2 * fresh_lane_index(), QUERIES - 2));
-    bits |= bits_of(pair.at[0]) | bits_of(pair.at[1]);
-  }
-  return ballot(bits != 0);
-}
+// Those of a warp's N queries, in shared memory. The queries are the columns of its scores.
+template <int N>
+class SharedStatistics {
+ public:
+  DEVICE SharedStatistics(u32 tile, int first_query)
+      : first_(tile + 4 * Statistics::kFields * first_query) {}
 
-// `statistics(i, field)` gives that field for the query of value i of the fragment.
+  // For the query of value i of a fragment.
+  DEVICE float operator()(int i, int field) const {
+    return pair(Fragment<N>::first_column(), Fragment<N>::column_step(i / 4 * 4), field).at[i % 2];
+  }
+
+  DEVICE bool any_shift() const {
+    u32 bits = 0;
+    UNROLL for (int first = 0; first < N; first += 2 * kWarp) {
+      const auto shifts = pair(imin(first + 2 * fresh_lane_index(), N - 2), 0, Statistics::kShift);
+      bits |= bits_of(shifts.at[0]) | bits_of(shifts.at[1]);
+    }
+    return ballot(bits != 0);
+  }
+
+ private:
+  // Of the even query + step, and the next.
+  DEVICE Vector<float, 2> pair(int query, int step, int field) const {
+    const u32 start = first_ + 4 * Statistics::kFields * query;
+    return load_shared<Vector<float, 2>>(start + 4 * Statistics::index(step, field));
+  }
+
+  u32 first_;
+};
+
+// The patch is transposed: its rows are keys.
 template <class Config, int N>
 struct ScoreGradients {
   Fragment<N> scores;     // S, then P, then P after dropout but before its gain.
@@ -52,16 +71,14 @@ struct ScoreGradients {
   }
 
   // Needed only if a query of the patch has a shift.
-  template <class Get>
-  DEVICE void shift_logits(float factor, Get statistics) {
+  DEVICE void shift_logits(float factor, SharedStatistics<N> statistics) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
       scores[i] = lower_logit<Config>(scores[i], factor, statistics(i, Statistics::kShift));
     }
   }
 
   // P = exp(logit - log_sum_exp)
-  template <class Get>
-  DEVICE void make_weights(float factor, Get statistics) {
+  DEVICE void make_weights(float factor, SharedStatistics<N> statistics) {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
       const float offset = statistics(i, Statistics::kOffset);
       scores[i] = fast_exp2(multiply_add(scores[i], factor * kLog2e, -offset));
@@ -78,8 +95,8 @@ struct ScoreGradients {
   }
 
   // dS = P (dP - delta). Dropout keeps a share of P and of dP, and scales it by its gain.
-  template <class Patch, class Get>
-  DEVICE void differentiate(const Patch& patch, Get statistics, bool adds_to_bias = true) {
+  template <class Patch>
+  DEVICE void differentiate(const Patch& patch, SharedStatistics<N> statistics) {
     if constexpr (Config::has_dropout) {
       for_each_draw<N>(patch, [&](int i, bool kept) {
         const float baseline = scores[i] * statistics(i, Statistics::kDelta);
@@ -92,9 +109,7 @@ struct ScoreGradients {
         gradients[i] = scores[i] * (gradients[i] - statistics(i, Statistics::kDelta));
       }
     }
-    if constexpr (Config::bias_gradient) {
-      if (adds_to_bias) add_bias_gradient(gradients, patch);
-    }
+    if constexpr (Config::bias_gradient) add_bias_gradient(gradients, patch);
     derivative.apply(gradients);
   }
 

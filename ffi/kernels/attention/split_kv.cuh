@@ -5,11 +5,6 @@
 #include "attention/positions.cuh"
 #include "attention/softmax.cuh"
 
-// One of the shares into which a tile's keys are split.
-struct KeySplit {
-  int index, count;
-};
-
 template <class Element>
 struct SplitOutput {
   Positions<Element> output;
@@ -17,19 +12,23 @@ struct SplitOutput {
   Global<LogSumExp> partial_log_sum_exps;  // (batch, head, query, split)
   FastDivmod splits;
 
-  // Stores one of a thread's two rows. `query` is its `Problem::query_index`. With one split the
+  // Stores one of each thread's two rows, if it is `present`, from `feature` on. With one split the
   // row is final, and goes to the output and to `log_sum_exps`.
-  template <int WIDTH>
-  DEVICE void store_row(const Fragment<WIDTH>& values, int half, LogSumExp log_sum_exp, int batch,
-                        Row row, i64 query, int split, const LogSumExps& log_sum_exps) const {
-    const bool first_of_row = values.first_column() == 0;
+  template <class Patch, int WIDTH>
+  DEVICE void store_row(const Fragment<WIDTH>& values, int half, LogSumExp log_sum_exp,
+                        const Patch& patch, bool present, int split, int feature,
+                        const LogSumExps& log_sum_exps) const {
+    const Row row = patch.own_row(half);
+    const i64 query = patch.problem.query_index(patch.batch, row);
+    const int width = present ? output.size - feature : 0;
+    const bool first_of_row = present && feature + values.first_column() == 0;
     if (partial_outputs) {
       const i64 index = query * splits.value + split;
-      values.store_row(half, partial_outputs, index * output.size, output.size);
+      values.store_row_in_sectors(half, partial_outputs, index * output.size + feature, width);
       if (first_of_row) partial_log_sum_exps.store(index, log_sum_exp);
     } else {
-      values.store_row(half, output.array, output.start(batch, row.head, row.position),
-                       output.size);
+      const i64 start = output.start(patch.batch, row.head, row.position) + feature;
+      values.store_row_in_sectors(half, output.array, start, width);
       if (first_of_row) log_sum_exps.store(query, log_sum_exp);
     }
   }

@@ -11,6 +11,11 @@ struct alignas(8) Step {
   int flags;
 };
 
+// One of the shares into which the columns of a tile of rows are split.
+struct Split {
+  int index, count;
+};
+
 // Goes from the last column to the first, so that blocks close in time find each other's tiles in
 // the L2 cache. There is always one step, if only to give zeros.
 template <class Config, int WIDTH>
@@ -25,23 +30,29 @@ struct TileIterator {
   int begin;
   int tile, member;  // Of the next step.
   int first_flag = Step::kFirst;
+  int restart = -1;  // The first tile, if each member makes a pass of its own.
 
-  // With `splits`, it visits only share number `split` of the band.
   DEVICE TileIterator(const Problem<Config>& problem, Band band, int batch, int head, int row,
-                      int height, int members = 1, int split = 0, int splits = 1)
+                      int height, Split split, int members = 1)
       : states(problem.tile_states), band(band), row(row), height(height), members(members) {
     if constexpr (kHasArrays) row_of_states = states.row_start(batch, head, row / height);
     const Range seen = band.visible_columns(row, height);
     const int first = seen.begin / WIDTH;
     const int count = seen.begin < seen.end ? ceil_div(seen.end, WIDTH) - first : 0;
-    begin = first + count * split / splits;
-    tile = visible_below(first + count * (split + 1) / splits);
+    begin = first + count * split.index / split.count;
+    tile = visible_below(first + count * (split.index + 1) / split.count);
     member = members - 1;
     if (tile < begin) begin = tile = member = this->band.rows = 0;
   }
 
   // For a kernel that drops these rows' results, so that they need no mask.
   DEVICE void ignore_rows_from(int end) { height = imin(height, end - row); }
+
+  // In a window, each block starts at another tile. Blocks then share no tile at one time, and the
+  // L2 cache must hold all that they pass through. One head at a time makes that less.
+  DEVICE void take_members_in_turn_in_a_window() {
+    if ((tile + 1) * WIDTH < band.columns) restart = tile;
+  }
 
   DEVICE int column() const { return tile * WIDTH; }
 
@@ -53,7 +64,10 @@ struct TileIterator {
       const u32 any_hidden = states.load(row_of_states, tile / 32).any_hidden;
       if (any_hidden >> tile % 32 & 1) step.flags |= Step::kCrossesArrays;
     }
-    if (--member < 0) {
+    if (restart >= 0) {
+      tile = visible_below(tile);
+      if (tile < begin && member > 0) --member, tile = restart;
+    } else if (--member < 0) {
       member = members - 1;
       tile = visible_below(tile);
     }

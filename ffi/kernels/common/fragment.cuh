@@ -48,6 +48,25 @@ struct Fragment {
     }
   }
 
+  // The same in whole sectors of 32 bytes, for a `width` that is a multiple of 16 bytes. The whole
+  // warp must call it: neighbouring lanes swap 16-bit pairs, so that each stores four values.
+  template <class Element>
+  DEVICE void store_row_in_sectors(int half, Global<Element> array, i64 start, int width) const {
+    if constexpr (is_same<Element, float>) {
+      store_row(half, array, start, width);
+    } else {
+      const bool odd = lane_index() % 2;
+      UNROLL for (int i = 2 * half; i < kSize; i += 8) {
+        const u32 left = pack<Element>(values[i], values[i + 1]);
+        const u32 right = pack<Element>(values[i + 4], values[i + 5]);
+        const u32 swapped = shuffle_xor(odd ? left : right, 1);
+        const int column = first_column() + column_step(i) + (odd ? 6 : 0);
+        if (column >= width) continue;
+        array.store(start + column, Vector<u32, 2>{odd ? swapped : left, odd ? right : swapped});
+      }
+    }
+  }
+
   // Rounds the WIDTH columns from `column` on.
   template <class Element, int WIDTH = COLUMNS>
   DEVICE PackedFragment<WIDTH> packed(int column = 0) const {

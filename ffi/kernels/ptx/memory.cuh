@@ -25,13 +25,17 @@ struct Global {
 
   DEVICE T fetch_add(i64 index, T value) const { return atomicAdd(data + index, value); }
 
+  DEVICE void add(i64 index, float value) const {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(data + index), "f"(value) : "memory");
+  }
+
   DEVICE void add(i64 index, Vector<float, 4> value) const {
 #if __CUDA_ARCH__ >= 900
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(data + index),
                  "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3])
                  : "memory");
 #else
-    UNROLL for (int i = 0; i < 4; ++i) atomicAdd(data + index + i, value.at[i]);
+    UNROLL for (int i = 0; i < 4; ++i) add(index + i, value.at[i]);
 #endif
   }
 
@@ -65,6 +69,9 @@ class Cursor {
     asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(other.near_.data) : "r"(steps), "r"(step_bytes));
     return other;
   }
+
+  // A constant offset becomes part of the instruction that uses the place.
+  DEVICE Cursor ahead(int offset) const { return {near_, offset}; }
 
   template <class Value = T>
   DEVICE Value load(int offset) const {

@@ -1,4 +1,4 @@
-"""The `cudnn` back end, through `jax.nn.dot_product_attention`. It sits outside the primitives."""
+"""The `cudnn` back end, through `jax.nn.dot_product_attention`."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._attention.backends.math import zero_past
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import MAIN, Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime import device
 from jaxplay._runtime.features import TRAINING, Support
@@ -67,6 +67,15 @@ def _why_not_these_shapes(spec: Spec, x: Operands, gpu: device.Device | None) ->
 def attend(x: Operands, spec: Spec, elsewhere: Callable[[Operands], jax.Array]) -> jax.Array:
     """`elsewhere` runs for arrays that are not on the GPU."""
     return lax.platform_dependent(x, cuda=lambda x: _attend(x, spec), default=elsewhere)
+
+
+def attend_in_primitive(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """JAX gives no float32 log-sum-exp, so no kernel of jaxplay's may run this call's backward.
+
+    The backward repeats the forward. XLA merges the two, if both ask cuDNN to keep its statistics.
+    """
+    output, _ = jax.vjp(lambda *main: _attend(x.replace(**dict(zip(MAIN, main))), spec), *x.main)
+    return output, jnp.full(x.query.shape[:-1], np.nan, np.float32)
 
 
 def _attend(x: Operands, spec: Spec) -> jax.Array:

@@ -1,6 +1,9 @@
 """The `math` back end: attention in plain `jnp`, with memory quadratic in the length."""
 
+import dataclasses
 import functools
+import re
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,8 @@ _FEATURES = frozenset(
 )
 SUPPORT = Support(dict.fromkeys(Pass, _FEATURES))
 
+Product = Callable[[str, jax.Array, jax.Array], jax.Array]  # As `jnp.einsum`.
+
 _LARGEST_TF32 = float.fromhex("0x1.ffcp127")
 
 
@@ -28,9 +33,12 @@ def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
     return []
 
 
-def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+def attend(
+    x: Operands, spec: Spec, policy: Policy, product: Product | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
-    weights, log_sum_exp = attention_weights(x, spec, policy)
+    product = product or functools.partial(_product, x, policy)
+    weights, log_sum_exp = attention_weights(x, spec, policy, product)
     *batch, heads, queries, keys = weights.shape
     if spec.dropout_rate:
         kept = dropout.kept(x["seeds"], queries, keys, spec.dropout_rate)
@@ -40,13 +48,26 @@ def attend(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Arra
     if spec.has_lengths:
         value = zero_past(value, x["band"][..., 1])
     weights = weights.reshape(*batch, *_grouped_heads(x), queries, keys)
-    output = _product("...kgts,...skv->...tkgv", weights, value, x, policy)
+    output = product("...kgts,...skv->...tkgv", weights, value)
     output = output.reshape(*batch, queries, heads, value.shape[-1])
     return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
 
 
-def attention_weights(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+def attend_like_kernels(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """With their arithmetic: products in the inputs' type, and all else in float32.
+
+    It has a gradient, but no other derivative.
+    """
+    narrow_product = functools.partial(_narrow_product, x.query.dtype)
+    policy = dataclasses.replace(policy, narrow_math=False)
+    return attend(x, spec, policy, narrow_product if x.query.dtype.itemsize == 2 else None)
+
+
+def attention_weights(
+    x: Operands, spec: Spec, policy: Policy, product: Product | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Returns the weights before dropout (..., N, T, S) and the log-sum-exp (..., N, T)."""
+    product = product or functools.partial(_product, x, policy)
     *batch, queries, heads, head_size = x.query.shape
     wide = residual_type(x.query.dtype)
     query, key = (
@@ -56,7 +77,7 @@ def attention_weights(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Arra
         query, key = zero_past(query, x["band"][..., 0]), zero_past(key, x["band"][..., 1])
 
     query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
-    scores = _product("...tkgh,...skh->...kgts", query, key, x, policy)
+    scores = product("...tkgh,...skh->...kgts", query, key)
     scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
     if (visible := _visible(x, spec)) is None:
         return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
@@ -68,7 +89,7 @@ def attention_weights(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Arra
     return jnp.where(weights == 0, 0, weights), log_sum_exp
 
 
-def _product(axes: str, a: jax.Array, b: jax.Array, x: Operands, policy: Policy) -> jax.Array:
+def _product(x: Operands, policy: Policy, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     precision, format = policy.arithmetic
     # XLA may skip a cast to 16 bits that is undone at once, so the rounding is spelled out.
     applies = x.query.dtype in (np.float32, policy.arithmetic.operand_type(np.dtype(np.float32)))
@@ -76,6 +97,29 @@ def _product(axes: str, a: jax.Array, b: jax.Array, x: Operands, policy: Policy)
     if x.query.dtype == np.float32 and precision != lax.Precision.HIGHEST:
         b = _within_tf32(b)
     return rounded(product, a, b, format if applies else None)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _narrow_product(dtype: np.dtype, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Of float32 arrays that are first rounded to `dtype`, as is the result's gradient."""
+    operands = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(axes, *operands, precision="default", preferred_element_type=np.float32)
+
+
+def _narrow_product_gradients(
+    dtype: np.dtype, axes: str, operands: tuple[jax.Array, jax.Array], gradient: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    (a, b), (left, right, result) = operands, re.split(",|->", axes)
+    return (
+        _narrow_product(dtype, f"{result},{right}->{left}", gradient, b),
+        _narrow_product(dtype, f"{result},{left}->{right}", gradient, a),
+    )
+
+
+_narrow_product.defvjp(
+    lambda dtype, axes, a, b: (_narrow_product(dtype, axes, a, b), (a, b)),
+    _narrow_product_gradients,
+)
 
 
 def _within_tf32(array: jax.Array) -> jax.Array:

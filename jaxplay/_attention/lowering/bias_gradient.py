@@ -14,18 +14,17 @@ from jaxplay._attention.lowering.saved import Backward, Saved
 from jaxplay._attention.operands import Operands, labels
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.arguments import Buffer
-from jaxplay._runtime.integers import round_up
+from jaxplay._runtime.integers import ceil_div, round_up
 
 
-def zeroed_sums(call: Call, queries_per_tile: int, keys_per_tile: int) -> Buffer:
-    """Blocks of 16 keys by 8 queries."""
+def zeroed_sums(call: Call) -> Buffer:
+    """For each 16 keys, blocks of 8 queries, or four rows if all queries share the bias."""
     *planes, queries, _ = call.x["bias"].shape
     if queries == 1:
-        planes, blocks = [*call.sizes.batch_shape, call.sizes.heads], 2
+        planes, rows = [*call.sizes.batch_shape, call.sizes.heads], 4
     else:
-        blocks = round_up(queries, queries_per_tile) // 8
-    shape = (*planes, round_up(call.sizes.keys, keys_per_tile) // 16, 128 * blocks)
-    sums = call.plan.result(shape, np.float32)
+        rows = round_up(queries, 8)
+    sums = call.plan.result((*planes, ceil_div(call.sizes.keys, 16), 16 * rows), np.float32)
     call.plan.zero(sums)
     return sums
 
@@ -33,10 +32,13 @@ def zeroed_sums(call: Call, queries_per_tile: int, keys_per_tile: int) -> Buffer
 def from_sums(sums: jax.Array, bias: jax.Array) -> jax.Array:
     *planes, key_blocks, _ = sums.shape
     queries, keys = bias.shape[-2:]
+    if queries == 1:
+        rows = jnp.swapaxes(sums.reshape(*planes, key_blocks, 4, 16), -2, -3)
+        return rows.reshape(*planes, 4, -1)[..., :keys]
     # A key is 16 k + 8 h + g, and a query 8 q + 2 t + e.
     blocks = sums.reshape(*planes, key_blocks, -1, 8, 4, 2, 2)
     matrix = jnp.einsum("...kqgthe->...qtekhg", blocks).reshape(*planes, -1, 16 * key_blocks)
-    return matrix[..., :keys] if queries == 1 else matrix[..., :queries, :keys]
+    return matrix[..., :queries, :keys]
 
 
 def sharing_labels(x: Operands) -> dict[str, int]:

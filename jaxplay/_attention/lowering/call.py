@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxplay._attention.lowering import bias
 from jaxplay._attention.lowering.kv_layout import KvLayout
@@ -41,6 +42,12 @@ class Call:
     def result_like(self, buffer: Buffer, size: int | None = None) -> Buffer:
         shape = (*buffer.shape[:-1], size or buffer.shape[-1])
         return self.plan.result(shape, buffer.dtype, self._order)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it asks for true float32, which takes three TF32 products for each."""
+        highest = self.policy.arithmetic.precision == lax.Precision.HIGHEST
+        return bool(self.query.dtype == np.float32 and highest)
 
     def log_sum_exps(self) -> dict[str, Buffer]:
         """The results that make up a `LogSumExps`."""

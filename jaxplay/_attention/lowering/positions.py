@@ -10,8 +10,10 @@ PANEL = 64  # The features of one TMA box: 128 bytes, the widest swizzle.
 _FAR = 2**30  # `kFar` of `CopyByTma`.
 
 
-def by_address(buffer: Buffer) -> Struct:
+def by_address(buffer: Buffer | None) -> Struct:
     """A `Positions`."""
+    if buffer is None:
+        return {**by_address(Buffer((1, 1, 1), np.dtype(np.float32), (0, 1, 2))), "array": None}
     return {
         "array": buffer,
         "batch_stride": np.int64(math.prod(buffer.shape[-3:])),

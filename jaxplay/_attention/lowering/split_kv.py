@@ -7,6 +7,7 @@ import numpy as np
 from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
+from jaxplay._runtime.integers import ceil_div
 from jaxplay._runtime.kernel import Kernel
 
 
@@ -39,13 +40,16 @@ class SplitOutput:
         if self._splits == 1:
             return
         call, config = self._call, _CombineConfig(self.output.dtype)
+        slices = ceil_div(call.sizes.value_size, 32)  # A warp for each.
         call.plan.launch(
             Kernel("jaxplay_attention_combine", "attention/combine.cuh", "Combine", config, 128, 0),
-            self._rows,
+            ceil_div(self._rows * slices, 4),
             {
                 "split": self.struct,
                 "log_sum_exps": self.log_sum_exps,
+                "slices": fast_divmod(slices),
                 "queries": fast_divmod(call.sizes.queries),
                 "heads": fast_divmod(call.sizes.heads),
+                "rows": self._rows,
             },
         )

@@ -118,6 +118,8 @@ struct Global {
     return before;
   }
 
+  void add(i64 index, float value) const { fetch_add(index, value); }
+
   void add(i64 index, Vector<float, 4> value) const {
     Vector<float, 4>* sum = checked<Vector<float, 4>>(index, true);
     for (int i = 0; i < 4; ++i) sum->at[i] += value.at[i];
@@ -140,6 +142,8 @@ template <class T>
 class Cursor {
  public:
   Cursor(Global<T> array, i64 index) : array_(array), index_(index) {}
+
+  Cursor ahead(int offset) const { return {array_, index_ + offset}; }
 
   Cursor moved(int steps, int step_bytes) const {
     return {array_, index_ + i64(steps) * step_bytes / i64(sizeof(T))};

@@ -39,7 +39,7 @@ struct FlashBackward {
     PipelineState<1> key_state;
     PipelineState<Config::stages> query_state;
     PipelineState<Storage::kScoreStages> score_state;
-    AddOrder order;
+    AddOrder<Block::kConsumerWarps, true> order;
     int scratch_tile;  // Of the newest step.
     PackedFragment<kOwnQueries> weights, score_gradients;
     Fragment<kOwnHead> key_gradient;
@@ -51,7 +51,9 @@ struct FlashBackward {
         shared.key_pipeline.consumer_wait(key_state);
         const Work work = shared.work.load();
         if (uniform(work.row) == Work::kNone) break;
-        if constexpr (Config::ordered) order.start(arguments.progress, work, kKeys);
+        if constexpr (Config::ordered) {
+          order.start(arguments.progress, work.batch, work.head, work.row / kKeys);
+        }
         key_gradient.clear();
         value_gradient.clear();
         if constexpr (kWide) {
@@ -162,18 +164,9 @@ struct FlashBackward {
       if constexpr (Config::has_bias) {
         if (flags & Step::kFirst) shared.bias[warp].fetch(patch());
       }
-      auto statistics_pair = [&](int query, int step, int field) {
-        const u32 first = shared_address(shared.statistics + stage) +
-                          4 * Statistics::kFields * (first_query + query);
-        return load_shared<Vector<float, 2>>(first + 4 * Statistics::index(step, field));
-      };
-      auto statistics = [&](int i, int field) {
-        using Scores = Fragment<kOwnQueries>;
-        const int step = Scores::column_step(i / 4 * 4);
-        return statistics_pair(Scores::first_column(), step, field).at[i % 2];
-      };
-      const bool shifts = any_shift<kOwnQueries>(
-          [&](int query) { return statistics_pair(query, 0, Statistics::kShift); });
+      const SharedStatistics<kOwnQueries> statistics(shared_address(shared.statistics + stage),
+                                                     first_query);
+      const bool shifts = statistics.any_shift();
 
       // S becomes P while dP is still running.
       wgmma_wait<1>(tile.scores);
@@ -227,7 +220,11 @@ struct FlashBackward {
     // Adds a piece to the float32 sums in global memory, by a TMA reduction from staging.
     DEVICE void add_query_gradient(int tile, int piece) {
       if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, tile);
-      const i64 first = Layout::warp_offset(tile, piece, warp % 4);
+      auto locate = [&] {
+        int plane = tile;
+        const int rank = arguments.progress.query_tiles.divmod(plane);
+        return Layout::run(arguments.sums, plane, rank, piece, warp % 4);
+      };
       const u32 staging = shared_address(shared.staging + warp);
       // Wide heads leave no room for staging of this size, and add from registers.
       if constexpr (!kWide) wait_warp_stores<0>();
@@ -235,14 +232,19 @@ struct FlashBackward {
         const Vector<float, 4> four = {query_gradient[i], query_gradient[i + 1],
                                        query_gradient[i + 2], query_gradient[i + 3]};
         if constexpr (kWide) {
-          arguments.query_gradient.add(first + Layout::thread_offset(i), four);
+          const auto run = locate();
+          if (i / 4 < run.blocks)
+            arguments.sums.array.add(run.start + Layout::thread_offset(i), four);
         } else {
           store_shared(staging + 4 * Layout::thread_offset(i), four);
         }
       }
       if constexpr (!kWide) {
-        store_from_warp(
-            [&] { bulk_add(arguments.query_gradient, first, staging, 4 * Layout::kWarpFloats); });
+        store_from_warp([&] {
+          const auto run = locate();
+          const int bytes = 4 * QuerySums::kBlock * run.blocks;
+          if (bytes > 0) bulk_add(arguments.sums.array, run.start, staging, bytes);
+        });
       }
     }
 
@@ -267,15 +269,19 @@ struct FlashBackward {
       if constexpr (Config::has_dropout) value_gradient.scale(arguments.problem.dropout_gain);
       wait_warp_stores<0>();
       int next_panel = 0;
-      auto send = [&](const auto& gradient, const TensorMap& map) {
-        const int first = kWide ? warpgroup * 2 * gradient.kSize : 0;
-        shared.staging[warp].panels.template send<Element>(
-            gradient, next_panel, [&](u32 from, int column) {
-              tma_store(map, from, first + column, work.head, work.row + warp_key, work.batch);
-            });
+      auto send = [&](const auto& gradient, const TensorMap& map, const Positions<float>& shares) {
+        const int first = kWide ? warpgroup * 2 * gradient.kSize : 0, key = work.row + warp_key;
+        if constexpr (Config::split) {
+          shares.store(gradient, {work.batch, work.head, key, arguments.problem.keys}, first);
+        } else {
+          shared.staging[warp].panels.template send<Element>(
+              gradient, next_panel, [&](u32 from, int column) {
+                tma_store(map, from, first + column, work.head, key, work.batch);
+              });
+        }
       };
-      send(value_gradient, arguments.value_gradient);
-      send(key_gradient, arguments.key_gradient);
+      send(value_gradient, arguments.value_gradient, arguments.splits.value_gradients);
+      send(key_gradient, arguments.key_gradient, arguments.splits.key_gradients);
     }
   };
 

@@ -4,6 +4,7 @@
 
 #include "attention/flash/gradient_layout.cuh"
 #include "attention/problem.cuh"
+#include "common/packed_vector.cuh"
 
 template <class Config>
 struct FlashBackwardFinish {
@@ -14,7 +15,7 @@ struct FlashBackwardFinish {
 
   struct Arguments {
     TensorMap query_gradient;
-    Global<float> sums;
+    QuerySums sums;
     PerHead<float> scale;
     FastDivmod tiles, heads;
   };
@@ -28,16 +29,15 @@ struct FlashBackwardFinish {
     int batch = block_index();
     const int head = arguments.heads.divmod(batch);
     const int tile_index = arguments.tiles.divmod(batch);
-    const int scratch_tile =
-        (batch * arguments.heads.value + head) * arguments.tiles.value + tile_index;
+    const int plane = batch * arguments.heads.value + head;
     const int piece = warp_index() / 4, warp = warp_index() % 4;
 
     typename Layout::Piece sums;
-    const i64 first = Layout::warp_offset(scratch_tile, piece, warp);
+    const auto run = Layout::run(arguments.sums, plane, tile_index, piece, warp);
     UNROLL for (int i = 0; i < sums.kSize; i += 4) {
-      const auto four =
-          arguments.sums.template load<Vector<float, 4>>(first + Layout::thread_offset(i));
-      UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = four.at[j];
+      const auto four = PackedVector<float, 4>::load(
+          arguments.sums.array, run.start + Layout::thread_offset(i), i / 4 < run.blocks);
+      UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = four[j];
     }
     sums.scale(arguments.scale.at(batch, head));
     tile.write_transposed(sums.template packed<Element>(), Layout::first_query(piece),

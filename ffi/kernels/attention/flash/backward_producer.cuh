@@ -1,10 +1,12 @@
 // The backward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
-#include "attention/flash/add_order.cuh"
+#include "attention/add_order.cuh"
+#include "attention/backward_splits.cuh"
 #include "attention/flash/gradient_layout.cuh"
-#include "attention/flash/schedule.cuh"
+#include "attention/flash/work.cuh"
 #include "attention/kv_loader.cuh"
+#include "attention/schedule.cuh"
 #include "attention/score_gradients.cuh"
 #include "common/pipeline.cuh"
 #include "common/staging.cuh"
@@ -17,7 +19,9 @@ struct BackwardArguments {
   TensorMap key_gradient, value_gradient;
   Problem<Config> problem;
   Schedule schedule;
-  Global<float> statistics, query_gradient;
+  BackwardSplits splits;
+  Global<float> statistics;
+  QuerySums sums;
   AddProgress progress;
 };
 
@@ -97,10 +101,12 @@ struct BackwardProducer {
   // The first queries go out before the keys, whose stage frees up later.
   DEVICE void load_tile(TileIndex index) {
     const auto& problem = arguments.problem;
-    const int batch = index.batch, first_head = index.head * problem.group;
-    TileIterator<Config, kQueries> tiles(problem, problem.band.at(batch, first_head).transposed(),
-                                         batch, index.head, index.rank * kKeys, kKeys,
-                                         problem.group);
+    const Share share = arguments.splits.template share<Config::split>(index.head);
+    const int batch = index.batch, first_head = share.first_head;
+    TileIterator<Config, kQueries> tiles(problem, problem.band.at(batch, 0).transposed(), batch,
+                                         share.key_head, index.rank * kKeys, kKeys, share.queries,
+                                         arguments.splits.members);
+    if constexpr (!Config::ordered) tiles.take_members_in_turn_in_a_window();
     Step step;
     NO_UNROLL do {
       const int head = first_head + tiles.member;
@@ -111,7 +117,7 @@ struct BackwardProducer {
       load_queries(batch, step, {scratch_tile, head, first_head + tiles.member, tiles.column()},
                    tiles.band.columns);
       if (step.flags & Step::kFirst) {
-        load_keys({batch, index.head, tiles.row, problem.scale.at(batch, first_head)}, tiles.band);
+        load_keys({batch, index.head, tiles.row, problem.scale.at(batch, 0)}, tiles.band);
       }
     }
     while (!(step.flags & Step::kLast));
@@ -123,7 +129,8 @@ struct BackwardProducer {
     shared.band.store(band);
     const u32 barrier =
         shared.key_pipeline.producer_expect(key_state, sizeof shared.keys + sizeof shared.values);
-    const PositionRange keys = {work.batch, work.head, work.row, band.rows};
+    const int head = arguments.splits.template share<Config::split>(work.head).key_head;
+    const PositionRange keys = {work.batch, head, work.row, band.rows};
     arguments.kv.load_keys(shared.keys, keys, Copy{barrier});
     arguments.kv.load_values(shared.values, keys, Copy{barrier});
     key_state.advance();

@@ -21,7 +21,7 @@ struct Decode {
   DEVICE int queries_per_tile() const { return tile_queries; }
 
   // The splits of a tile have neighbouring ranks. This leaves the rank of the tile itself.
-  DEVICE KeySplit take_split(int& rank) const {
+  DEVICE Split take_split(int& rank) const {
     return {split.splits.divmod(rank), split.splits.value};
   }
 
@@ -31,10 +31,9 @@ struct Decode {
                     const Patch<Config>& patch, int split_index, Staging&,
                     const LogSumExps& log_sum_exps) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const Row row = patch.own_row(half);
-      if (row.position >= imin(patch.tile_row + tile_queries, patch.problem.queries)) continue;
-      split.store_row(values, half, log_sum_exp[half], patch.batch, row,
-                      patch.problem.query_index(patch.batch, row), split_index, log_sum_exps);
+      const int end = imin(patch.tile_row + tile_queries, patch.problem.queries);
+      split.store_row(values, half, log_sum_exp[half], patch, patch.own_row(half).position < end,
+                      split_index, 0, log_sum_exps);
     }
   }
 };

@@ -12,7 +12,7 @@ struct Prefill {
   TensorMap output;
 
   DEVICE int queries_per_tile() const { return kRows; }
-  DEVICE KeySplit take_split(int&) const { return {0, 1}; }
+  DEVICE Split take_split(int&) const { return {0, 1}; }
 
   // Each warp rounds its 16 rows into `staging` with stmatrix, and TMA stores them from there.
   DEVICE void store(const Fragment<kValue>& values, const LogSumExp (&log_sum_exp)[2],

@@ -1,8 +1,9 @@
 // The forward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
-#include "attention/flash/schedule.cuh"
+#include "attention/flash/work.cuh"
 #include "attention/kv_loader.cuh"
+#include "attention/schedule.cuh"
 #include "attention/split_kv.cuh"
 #include "attention/tile_iterator.cuh"
 #include "common/pipeline.cuh"
@@ -77,13 +78,12 @@ struct ForwardProducer {
     const auto& problem = arguments.problem;
     const int height = arguments.mode.queries_per_tile();
     const int packed = Config::packs_heads ? problem.packed_heads.value : 1;
-    const KeySplit split = arguments.mode.take_split(index.rank);
+    const Split split = arguments.mode.take_split(index.rank);
     const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
     // Under a causal mask the last queries see the most keys, so they get the lowest rank.
     const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
     TileIterator<Config, Config::keys> tiles(problem, problem.band.at(batch, head), batch,
-                                             index.head, query, height, 1, split.index,
-                                             split.count);
+                                             index.head, query, height, split);
     tiles.ignore_rows_from(problem.queries);
 
     const int stage = query_state.stage();

@@ -5,28 +5,29 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxplay._attention.backends.flash.schedule import persistent_blocks, schedule
-from jaxplay._attention.backends.flash.tiles import (
-    STATISTICS,
-    BackwardTiles,
-    HeadSizes,
-    backward_tiles,
-)
-from jaxplay._attention.lowering import bias_gradient, positions, side_gradients
+from jaxplay._attention.backends.flash.tiles import BackwardTiles, HeadSizes, backward_tiles
+from jaxplay._attention.lowering import backward_splits, occupancy, positions, side_gradients
+from jaxplay._attention.lowering.backward import BackwardPlan
+from jaxplay._attention.lowering.backward_splits import Splits
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
-from jaxplay._attention.lowering.problem import problem
 from jaxplay._attention.lowering.saved import Saved
-from jaxplay._attention.operands import MAIN, Operands
+from jaxplay._attention.lowering.schedule import persistent_blocks
+from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
-from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
+from jaxplay._runtime.arguments import Struct, fast_divmod
 from jaxplay._runtime.extension import register_target
 from jaxplay._runtime.integers import ceil_div
 from jaxplay._runtime.kernel import Kernel
 
 TARGET = register_target("jaxplay_attention_bwd")
 _CONSUMER_WARPS = 8
+
+# Costs, in the time that the mainloop spends on one query.
+_TILE_COST = 128  # Its prologue and epilogue.
+_SHARE_COST = 384  # The same when dK and dV leave in float32, and are read again.
+_SUM_COST = 96  # Launching the kernel that adds the shares.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +37,13 @@ class BackwardConfig:
     tiles: BackwardTiles
     ragged: bool
     ordered: bool  # Key tiles add to the query gradient in a fixed order.
+    split: bool  # Several blocks share a tile of keys.
 
 
 @dataclasses.dataclass(frozen=True)
-class _QueryTileConfig:
+class _FinishConfig:
     Element: np.dtype
-    sizes: HeadSizes
+    head_size: int
     queries: int
 
 
@@ -49,136 +51,72 @@ def backward(
     x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
 ) -> Operands:
     call = Call(x, spec, policy)
-    launches = _Launches(call, saved)
-    launches.prepare()
-    wanted, bias_sums = launches.gradients, None
-    if "bias" in active:
-        bias_sums = bias_gradient.zeroed_sums(call, launches.tiles.queries, launches.tiles.keys)
-        wanted = [*wanted, bias_sums]
-    launches.differentiate(bias_sums)
-    launches.finish(side_gradients.query_gradient_scale(call, active))
-    results = call.plan.call(TARGET, *wanted)
-    of_bias = None if bias_sums is None else bias_gradient.from_sums(results[-1], x["bias"])
-    return Operands.named(MAIN, results).replace(bias=of_bias)
+    tiles = backward_tiles(call)
+    splits = choose_splits(call, tiles)
+    plan = BackwardPlan(call, saved, active, tiles.queries, tiles.keys, splits)
+    _differentiate(call, plan, tiles, splits)
+    _finish(call, plan, tiles.queries, side_gradients.query_gradient_scale(call, active))
+    return plan.call(TARGET)
 
 
-class _Launches:
-    """The three kernels, and the buffers that they share."""
+def choose_splits(call: Call, tiles: BackwardTiles) -> Splits:
+    """Those with which the busiest block finishes soonest."""
+    steps = occupancy.steps(call, tiles.keys, tiles.queries, transposed=True)
+    blocks = call.device.multiprocessors
 
-    def __init__(self, call: Call, saved: Saved) -> None:
-        self.call, self.saved, sizes = call, saved, call.sizes
-        self.tiles = backward_tiles(call)
-        self.cotangent = call.positions(saved.output_gradient)
-        self.gradients = [
-            call.result_like(each) for each in (call.query, call.kv.key, call.kv.value)
-        ]
+    def cost(splits: Splits) -> float:
+        each, once = (_SHARE_COST, _SUM_COST) if splits.shares > 1 else (_TILE_COST, 0)
+        return splits.loads(call, steps).times(tiles.queries, each).on_busiest_of(blocks) + once
 
-        height = self.tiles.queries
-        self.tiles_per_head = ceil_div(sizes.queries, height)
-        self.query_tiles = sizes.batch * sizes.heads * self.tiles_per_head
-        self.panels = ceil_div(sizes.head_size, PANEL)
-        self.statistics = call.plan.result((self.query_tiles, STATISTICS * height), np.float32)
-        self.sums = call.plan.result((self.query_tiles, height, self.panels * PANEL), np.float32)
-        self.counter = call.plan.result((1,), np.int32)
-        self.tile_config = _QueryTileConfig(call.query.dtype, HeadSizes.of(call), height)
-        self.tile_order: Struct = {
-            "tiles": fast_divmod(self.tiles_per_head),
+    return min(backward_splits.candidates(call, steps, blocks), key=cost)
+
+
+def _differentiate(call: Call, plan: BackwardPlan, tiles: BackwardTiles, splits: Splits) -> None:
+    ragged, ordered = call.spec.has_lengths, call.policy.deterministic
+    key_gradient, value_gradient = plan.unsplit_gradients()
+    call.plan.launch(
+        Kernel(
+            "jaxplay_flash_attention_bwd",
+            "attention/flash/backward.cuh",
+            "FlashBackward",
+            BackwardConfig(
+                plan.options, HeadSizes.of(call), tiles, ragged, ordered, splits.shares > 1
+            ),
+            threads=128 + 32 * _CONSUMER_WARPS,
+            shared_bytes=call.device.shared_bytes,
+        ),
+        persistent_blocks(call, plan.all_key_tiles),
+        {
+            "query": positions.by_tma(call.query, tiles.queries, ragged),
+            "kv": call.kv.by_tma(tiles.keys, ragged_keys=ragged, ragged_values=ragged),
+            "output_gradient": positions.by_tma(plan.output_gradient, tiles.queries, ragged),
+            "key_gradient": positions.tensor_map(key_gradient, rows=16),  # A warp's.
+            "value_gradient": positions.tensor_map(value_gradient, rows=16),
+            **plan.arguments(counts_tiles=call.is_masked or ordered),
+            "sums": plan.sums,
+            "progress": plan.progress(_CONSUMER_WARPS, ordered),
+        },
+    )
+
+
+def _finish(call: Call, plan: BackwardPlan, queries: int, scale: Struct) -> None:
+    sizes = call.sizes
+    panels = ceil_div(sizes.head_size, PANEL)
+    call.plan.launch(
+        Kernel(
+            "jaxplay_flash_attention_bwd_finish",
+            "attention/flash/backward_finish.cuh",
+            "FlashBackwardFinish",
+            _FinishConfig(call.query.dtype, panels * PANEL, queries),
+            threads=128 * max(panels, 2),
+            shared_bytes=2 * queries * panels * PANEL,
+        ),
+        sizes.batch * sizes.heads * plan.query_tiles,
+        {
+            "query_gradient": positions.tensor_map(plan.query_gradient, queries),
+            "sums": plan.sums,
+            "scale": scale,
+            "tiles": fast_divmod(plan.query_tiles),
             "heads": fast_divmod(sizes.heads),
-        }
-
-    def prepare(self) -> None:
-        call, saved, sizes = self.call, self.saved, self.call.sizes
-        of_residual = saved.log_sum_exp_gradient
-        call.plan.launch(
-            Kernel(
-                "jaxplay_flash_attention_bwd_prepare",
-                "attention/flash/backward_prepare.cuh",
-                "FlashBackwardPrepare",
-                self.tile_config,
-                threads=128,
-                shared_bytes=0,
-            ),
-            self.query_tiles,
-            {
-                "output": call.positions(saved.output),
-                "output_gradient": self.cotangent,
-                "batch_stride": np.int64(sizes.queries * sizes.heads * sizes.value_size),
-                "head_stride": np.int64(self.cotangent.stride(-2)),
-                "query_stride": np.int64(self.cotangent.stride(-3)),
-                "log_sum_exp": call.per_query(saved.log_sum_exp),
-                "remainder": call.per_query(saved.remainder),
-                "log_sum_exp_gradient": None
-                if of_residual is None
-                else call.per_query(of_residual),
-                "statistics": self.statistics,
-                "query_gradient": self.sums,
-                "taken": self.counter,
-                **self.tile_order,
-                "queries": sizes.queries,
-                "value_size": sizes.value_size,
-            },
-        )
-
-    def differentiate(self, bias_sums: Buffer | None) -> None:
-        call, tiles, sizes = self.call, self.tiles, self.call.sizes
-        ragged, ordered = call.spec.has_lengths, call.policy.deterministic
-        key_heads, key_tiles = sizes.batch * sizes.key_heads, ceil_div(sizes.keys, tiles.keys)
-        steps = None
-        if ordered:
-            steps = call.plan.result((key_heads, key_tiles, _CONSUMER_WARPS), np.int32)
-            call.plan.zero(steps)
-        counter = self.counter if call.is_masked or ordered else None
-        head_bytes = (self.sums.bytes + call.query.bytes + self.cotangent.bytes) // key_heads
-
-        options = Options.for_backward(call, bias_gradient=bias_sums is not None)
-        call.plan.launch(
-            Kernel(
-                "jaxplay_flash_attention_bwd",
-                "attention/flash/backward.cuh",
-                "FlashBackward",
-                BackwardConfig(options, HeadSizes.of(call), tiles, ragged, ordered),
-                threads=128 + 32 * _CONSUMER_WARPS,
-                shared_bytes=call.device.shared_bytes,
-            ),
-            persistent_blocks(call, key_heads * key_tiles),
-            {
-                "query": positions.by_tma(call.query, tiles.queries, ragged),
-                "kv": call.kv.by_tma(tiles.keys, ragged_keys=ragged, ragged_values=ragged),
-                "output_gradient": positions.by_tma(self.cotangent, tiles.queries, ragged),
-                "key_gradient": positions.tensor_map(self.gradients[1], rows=16),  # A warp's.
-                "value_gradient": positions.tensor_map(self.gradients[2], rows=16),
-                "problem": problem(
-                    call, tiles.keys, tiles.queries, transposed=True, bias_gradient=bias_sums
-                ),
-                "schedule": schedule(call, sizes.key_heads, key_tiles, head_bytes, counter),
-                "statistics": self.statistics,
-                "query_gradient": self.sums,
-                "progress": {
-                    "steps": steps,
-                    "query_tiles": fast_divmod(self.tiles_per_head),
-                    "group": fast_divmod(sizes.group),
-                    "key_heads": sizes.key_heads,
-                    "key_tiles": key_tiles,
-                },
-            },
-        )
-
-    def finish(self, scale: Struct) -> None:
-        height = self.tiles.queries
-        self.call.plan.launch(
-            Kernel(
-                "jaxplay_flash_attention_bwd_finish",
-                "attention/flash/backward_finish.cuh",
-                "FlashBackwardFinish",
-                self.tile_config,
-                threads=128 * max(self.panels, 2),
-                shared_bytes=2 * height * self.panels * PANEL,
-            ),
-            self.query_tiles,
-            {
-                "query_gradient": positions.tensor_map(self.gradients[0], height),
-                "sums": self.sums,
-                "scale": scale,
-                **self.tile_order,
-            },
-        )
+        },
+    )

@@ -6,12 +6,12 @@ import math
 import jax
 import numpy as np
 
-from jaxplay._attention.backends.flash.schedule import persistent_blocks, schedule
 from jaxplay._attention.backends.flash.tiles import ForwardTiles, HeadSizes, prefill_tiles
 from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.problem import problem
+from jaxplay._attention.lowering.schedule import persistent_blocks, schedule
 from jaxplay._runtime.arguments import Buffer, Struct, TensorMap
 from jaxplay._runtime.extension import register_target
 from jaxplay._runtime.integers import ceil_div

@@ -7,12 +7,12 @@ from typing import Self
 import jax.numpy as jnp
 
 from jaxplay._attention.lowering import bias
+from jaxplay._attention.lowering.backward import STATISTICS
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
 from jaxplay._runtime.integers import round_up
 
-STATISTICS = 3  # The float32 values that the backward keeps for each query.
 _MESSAGE_BYTES = 512  # Barriers, and what the producer tells the consumers.
 
 

@@ -1,4 +1,4 @@
-"""The tile scheduler of ffi/kernels/attention/flash/schedule.cuh."""
+"""The tile scheduler of ffi/kernels/attention/schedule.cuh."""
 
 import math
 
@@ -6,21 +6,23 @@ from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
 from jaxplay._runtime.integers import ceil_div
 
-# What one section of the schedule may occupy of the 50 MB L2 cache.
-_SECTION_BYTES = 24 << 20
+
+def _section_bytes(call: Call) -> int:
+    """Half of the L2 cache, which has at most 6 MB on 8.6 and 8.7, and about 50 elsewhere."""
+    return (3 if call.device.compute_capability in ((8, 6), (8, 7)) else 24) << 20
 
 
 def schedule(
-    call: Call, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None
+    call: Call, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None = None
 ) -> Struct:
-    """With a counter, blocks take tiles as they become free, longest first.
+    """Tiles of unequal cost go longest first. With a counter, blocks take them as they fall free.
 
     `head_bytes` is what the tiles of one head all read, and should find in the L2 cache.
     """
     all_heads = call.sizes.batch * heads
     section = 1
-    if counter is not None:
-        sections = ceil_div(all_heads, max(1, _SECTION_BYTES // head_bytes))
+    if call.is_masked or counter is not None:
+        sections = ceil_div(all_heads, max(1, _section_bytes(call) // head_bytes))
         section = ceil_div(all_heads, sections)
     bias = call.bias
     batch_inner = bias is not None and math.prod(bias.shape[:-3]) == 1 < bias.shape[-2]

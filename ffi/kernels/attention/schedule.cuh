@@ -1,9 +1,7 @@
-// The tile scheduler: the order in which persistent blocks take tiles, and what a producer tells
-// its consumers.
+// The tile scheduler: the order in which blocks take tiles.
 #pragma once
 
-#include "attention/problem.cuh"
-#include "common/tile.cuh"
+#include "ptx/ptx.cuh"
 
 struct TileIndex {
   int batch, head;
@@ -42,12 +40,4 @@ struct Schedule {
     const int within = inner.divmod(outer);
     return batch_inner ? TileIndex{within, outer, rank} : TileIndex{outer, within, rank};
   }
-};
-
-// The rows that a block stays with.
-struct alignas(16) Work {
-  static constexpr int kNone = -1;
-  int batch, head;
-  int row;  // kNone when nothing is left.
-  float scale;
 };

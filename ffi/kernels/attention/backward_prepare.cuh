@@ -1,36 +1,41 @@
-// First kernel of the backward. A block gathers the row statistics of one tile of queries and
-// clears its query gradient.
+// First kernel of the backward. A block gathers the row statistics of one tile of queries, and
+// clears its share of the query gradient's sums.
 #pragma once
 
-#include "attention/flash/gradient_layout.cuh"
+#include "attention/positions.cuh"
+#include "attention/query_sums.cuh"
 #include "attention/score_gradients.cuh"
+#include "common/packed_vector.cuh"
 
 template <class Config>
-struct FlashBackwardPrepare {
+struct BackwardPrepare {
   using Element = typename Config::Element;
   static constexpr int kQueries = Config::queries;
   static constexpr int kLanesPerRow = 8, kRowsAtOnce = 16;
   static constexpr int kThreads = kLanesPerRow * kRowsAtOnce;
-  using Layout = QueryGradientLayout<kQueries, Config::head_size>;
-  using Eight = Vector<u32, 4>;
+  static constexpr int kChunk = 16 / sizeof(Element);
+  using Chunk = PackedVector<Element, kChunk>;
 
   struct Arguments {
-    Global<Element> output, output_gradient;
-    i64 batch_stride, head_stride, query_stride;
+    Positions<Element> output;
+    Global<Element> output_gradient;                             // Laid out like the output.
     Global<float> log_sum_exp, remainder, log_sum_exp_gradient;  // (batch, head, query)
-    Global<float> statistics, query_gradient;
+    Global<float> statistics;
+    QuerySums sums;     // May be absent.
     Global<int> taken;  // The schedule's counter.
     FastDivmod tiles, heads;
-    int queries, value_size;
+    int queries;
   };
 
   struct Storage {};
 
-  static DEVICE float dot(const Eight& a, const Eight& b) {
+  // dO is rounded as it will be for dP, so that the rounding cancels in dP - delta.
+  static DEVICE float dot(const Chunk& output, const Chunk& gradient) {
     float sum = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const auto x = unpack<Element>(a.at[i]), y = unpack<Element>(b.at[i]);
-      sum = multiply_add(x.at[0], y.at[0], multiply_add(x.at[1], y.at[1], sum));
+    UNROLL for (int i = 0; i < kChunk; ++i) {
+      const float factor =
+          Config::tf32 ? truncate_to_tf32(round_for_tf32(gradient[i])) : gradient[i];
+      sum = multiply_add(output[i], factor, sum);
     }
     return sum;
   }
@@ -39,23 +44,21 @@ struct FlashBackwardPrepare {
     int batch = block_index();
     const int head = arguments.heads.divmod(batch);
     const int tile = arguments.tiles.divmod(batch);
-    const i64 batch_head = i64(batch) * arguments.heads.value + head;
-    const i64 scratch_tile = batch_head * arguments.tiles.value + tile;
+    const int plane = batch * arguments.heads.value + head;
     const int part = thread_index() % kLanesPerRow, first_row = thread_index() / kLanesPerRow;
 
     // delta = rowsum(O dO). All loads come before the first store, so that they are in flight
     // together.
+    const auto& output = arguments.output;
     float delta[kQueries / kRowsAtOnce] = {};
     UNROLL for (int i = 0; i < kQueries / kRowsAtOnce; ++i) {
       const int query = imin(tile * kQueries + first_row + i * kRowsAtOnce, arguments.queries - 1);
-      const i64 row = batch * arguments.batch_stride + head * arguments.head_stride +
-                      query * arguments.query_stride;
-      UNROLL for (int panel = 0; panel < Config::value_size; panel += kPanel) {
-        const int column = panel + 8 * part;
-        const i64 at = row + imin(column, arguments.value_size - 8);
-        const float sum = dot(arguments.output.template load<Eight>(at),
-                              arguments.output_gradient.template load<Eight>(at));
-        if (column < arguments.value_size) delta[i] += sum;
+      UNROLL for (int first = 0; first < Config::value_size; first += kLanesPerRow * kChunk) {
+        const int column = first + kChunk * part;
+        const i64 at = output.start(batch, head, query) + imin(column, output.size - kChunk);
+        const float sum =
+            dot(Chunk::load(output.array, at), Chunk::load(arguments.output_gradient, at));
+        if (column < output.size) delta[i] += sum;
       }
     }
 
@@ -68,16 +71,17 @@ struct FlashBackwardPrepare {
     }
     if (const int row = first_row + part * kRowsAtOnce; row < kQueries) {
       const int query = tile * kQueries + row;
-      const i64 at = batch_head * arguments.queries + query;
+      const i64 at = i64(plane) * arguments.queries + query;
       const float log_sum_exp =
           query < arguments.queries ? arguments.log_sum_exp.load(at) : -kInfinity;
       const bool sees_keys = log_sum_exp != -kInfinity;
       if (sees_keys && arguments.log_sum_exp_gradient) {
         own_delta -= arguments.log_sum_exp_gradient.load(at);
       }
+      const i64 first =
+          (i64(plane) * arguments.tiles.value + tile) * Statistics::kFields * kQueries;
       auto store = [&](int field, float value) {
-        arguments.statistics.store(
-            scratch_tile * Statistics::kFields * kQueries + Statistics::index(row, field), value);
+        arguments.statistics.store(first + Statistics::index(row, field), value);
       };
       const float shift = sees_keys && is_far<Element>(log_sum_exp) ? log_sum_exp : 0;
       const float offset =
@@ -87,10 +91,17 @@ struct FlashBackwardPrepare {
       store(Statistics::kShift, shift);
     }
 
-    UNROLL for (int i = 0; i < Layout::kTileFloats; i += 4 * kThreads) {
-      arguments.query_gradient.store(scratch_tile * Layout::kTileFloats + i + 4 * thread_index(),
-                                     Vector<float, 4>{});
-    }
+    if (arguments.sums.array) clear(arguments.sums, plane, tile * kQueries);
     if (block_index() == 0 && thread_index() == 0) arguments.taken.store(0, 0);
+  }
+
+  // One contiguous run, as long as this tile's part of the plane.
+  static DEVICE void clear(const QuerySums& sums, int plane, int first_query) {
+    const int per_query = 16 * sums.feature_blocks;
+    const i64 first = sums.start(plane, 0, 0) + i64(first_query) * per_query;
+    const int count = imin(kQueries, 8 * sums.query_blocks - first_query) * per_query;
+    for (int i = 4 * thread_index(); i < count; i += 4 * kThreads) {
+      sums.array.store(first + i, Vector<float, 4>{});
+    }
   }
 };

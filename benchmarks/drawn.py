@@ -1,0 +1,111 @@
+"""Times attention on shapes that nobody tuned for, drawn from a seed. The worst come first."""
+
+import argparse
+import json
+import math
+import os
+import random
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
+
+import jax
+
+from benchmarks import attention, report
+from benchmarks.cases import Attention
+from benchmarks.measure import measure
+from jaxplay.backends import cuda
+
+# Those that compile in seconds.
+PEERS = ["jax-xla", "jax-cudnn", "fa3", "torch-flash", "torch-cudnn", "torch-efficient"]
+SHORTEST = 15  # Microseconds. A shorter call times little but its launch.
+
+_SIZES = (16, 24, 32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 192, 256, 320, 384, 512)
+_HEADS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64)
+_FLOORS = (4, 1000)  # Of the forward, in microseconds.
+
+
+def _spread(generator: random.Random, least: int, most: int) -> int:
+    """Evenly in the logarithm. Half of the draws are powers of two, as in real models."""
+    exponent = generator.uniform(math.log2(least), math.log2(most))
+    return round(2 ** (round(exponent) if generator.random() < 0.5 else exponent))
+
+
+def _draw(generator: random.Random) -> Attention:
+    batch, keys = _spread(generator, 1, 4096), _spread(generator, 8, 65536)
+    queries = generator.choices([keys, _spread(generator, 8, 65536), 1], (6, 3, 1))[0]
+    heads, size = generator.choice(_HEADS), generator.choice(_SIZES)
+    key_heads = generator.choice([heads, generator.choice([n for n in _HEADS if heads % n == 0])])
+    dtype = generator.choices(["bfloat16", "float16", "float32"], (5, 3, 2))[0]
+    # Libraries disagree on where the diagonal of a mask that is not square lies.
+    causal = queries == keys and generator.random() < 0.6
+    has_window = causal and keys >= 256 and generator.random() < 0.3
+    window = _spread(generator, 32, keys // 2) if has_window else None
+    name = f"{batch} x {queries} x {keys}, {heads}/{key_heads} x {size}, {dtype}"
+    name += f", window {window}" if window else ", causal" * causal
+    return Attention(
+        name, "drawn", batch, queries, keys, heads, key_heads, size, causal, dtype, window=window
+    )
+
+
+def draw(seed: int, count: int) -> list[Attention]:
+    generator, cases = random.Random(seed), []
+    while len(cases) < count:
+        case = _draw(generator)
+        elements = sum(map(math.prod, case.shapes))
+        if elements <= 2**28 and _FLOORS[0] <= case.floor("fwd") <= _FLOORS[1]:
+            cases.append(case)
+    return cases
+
+
+def table(rows: Sequence[report.Row]) -> Iterator[str]:
+    yield "| Batch x queries x keys, heads x size | Mode | jaxplay | Best peer | Speed-up |"
+    yield "|---|---|---|---|---|"
+    counted = []
+    for row in sorted(rows, key=lambda row: report.speedup(row) or 0):
+        times, speedup = report.figures(row), report.speedup(row)
+        if speedup is None:
+            own = times.get("jaxplay", row["results"]["jaxplay"])
+            yield f"| {row['case']} | {row['mode']} | {own} | | |"
+        elif times["jaxplay"] >= SHORTEST:
+            counted.append(speedup)
+            peer = min(filter(report.is_peer, times), key=times.__getitem__)
+            cells = f"{times['jaxplay']:.0f} | {times[peer]:.0f} {peer} | {speedup:.2f}x"
+            yield f"| {row['case']} | {row['mode']} | {cells} |"
+    if counted:
+        mean = statistics.geometric_mean(counted)
+        yield f"\n{len(counted)} calls: geometric mean {mean:.2f}x, worst {min(counted):.2f}x."
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.drawn", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shapes", type=int, default=40)
+    names = list(attention.IMPLEMENTATIONS)[1:]
+    parser.add_argument("--peers", nargs="*", choices=names, default=PEERS, metavar="PEER")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=8, help="cases to compile and hold at once")
+    parser.add_argument("--output", type=Path, help="a JSON file for every time")
+    options = parser.parse_args()
+    if min(options.shapes, options.rounds, options.jobs) < 1:
+        parser.error("--shapes, --rounds and --jobs must be at least 1")
+    if not cuda.is_available():
+        parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
+
+    work = [(case, mode) for case in draw(options.seed, options.shapes) for mode in case.modes]
+    device, rows = jax.devices()[0].device_kind, []
+    for row in measure(work, ["jaxplay", *options.peers], options.rounds, options.jobs):
+        rows.append(row)
+        print(f"[{len(rows)}/{len(work)}] {row['case']} {row['mode']}", file=sys.stderr)
+        if options.output:
+            run = {"seed": options.seed, "device": device, "rows": rows}
+            options.output.write_text(json.dumps(run, indent=1) + "\n")
+    print(f"{device}, seed {options.seed}. Microseconds per call.\n", *table(rows), sep="\n")
+    return any("microseconds" not in row["results"]["jaxplay"] for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

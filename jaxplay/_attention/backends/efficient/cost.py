@@ -1,0 +1,80 @@
+"""A model of a multiprocessor, with which `efficient` weighs one set of tiles against another.
+
+Times are in cycles. The rates are an H100's. Other chips have less of everything, in proportions
+that are near enough to rank tiles.
+"""
+
+import dataclasses
+
+from jaxplay._attention.lowering.occupancy import Loads
+from jaxplay._runtime.device import Device
+from jaxplay._runtime.integers import ceil_div, round_up
+
+MOST_REGISTERS = 255
+LAUNCH = 4000  # One more small kernel.
+MEMORY_BYTES_PER_CYCLE = 13  # One multiprocessor's share of the bandwidth.
+
+_SCHEDULERS = 4  # Each has a tensor core, and a quarter of the registers.
+_REGISTERS_PER_LANE = 512  # Of one scheduler.
+_MOST_BLOCKS = 16
+_RESERVED_BYTES = 1024  # The shared memory that CUDA takes for each block.
+_PRODUCT = 6.5  # One mma.sync on its tensor core.
+_SHARED_BYTES_PER_CYCLE = 128
+_CACHE_BYTES_PER_CYCLE = 24
+_STEP_LATENCY = 500  # Barriers, and what is left of the wait for loads.
+_TILE_LATENCY = 2000  # The first loads, which nothing in the block hides.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Block:
+    """What a block occupies, and what it does."""
+
+    warps: int
+    registers: int  # Of each thread.
+    shared_bytes: int
+    # In each step, summed over the warps.
+    products: float
+    instructions: float  # Other than products and their loads.
+    shared_traffic: float  # In bytes, as are the next two.
+    cache_traffic: float
+    # Once for the tile.
+    memory_traffic: float
+
+    def fits(self, device: Device) -> bool:
+        return self.registers <= MOST_REGISTERS and self.resident(device) > 0
+
+    def resident(self, device: Device) -> int:
+        """How many a multiprocessor holds at once."""
+        by_memory = (device.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
+        warps = _SCHEDULERS * (_REGISTERS_PER_LANE // round_up(self.registers, 8))
+        return min(by_memory, warps // self.warps, _MOST_BLOCKS)
+
+    def cycles(self, device: Device, steps: Loads) -> float:
+        """Of the whole kernel, whose blocks take these steps."""
+        together = min(self.resident(device), ceil_div(steps.tiles, device.multiprocessors))
+        tile = _overlapped(_TILE_LATENCY, together * self.memory_traffic / MEMORY_BYTES_PER_CYCLE)
+        loads = steps.times(self._step(together), tile)
+        return loads.on_busiest_of(together * device.multiprocessors)
+
+    def _step(self, together: int) -> float:
+        tensor, shared = self.products * _PRODUCT, self.shared_traffic / _SHARED_BYTES_PER_CYCLE
+        issue = self.products + self.instructions + shared / 4
+        # The scheduler with the most warps sets the pace.
+        crowding = ceil_div(together * self.warps, _SCHEDULERS) / self.warps
+        return _overlapped(
+            _STEP_LATENCY + (tensor + 2 * self.instructions + shared) / self.warps,
+            crowding * tensor,
+            crowding * issue,
+            together * shared,
+            together * self.cache_traffic / _CACHE_BYTES_PER_CYCLE,
+        )
+
+
+def _overlapped(*times: float) -> float:
+    """Units that work side by side take a little longer than the slowest alone."""
+    return sum(time**3 for time in times) ** (1 / 3)
+
+
+def copy_instructions(size: float, rounds: bool) -> float:
+    """For so many bytes on their way into shared memory, and their rounding to TF32."""
+    return size / 512 * (14 if rounds else 4)

@@ -1,0 +1,169 @@
+"""What the backward of every kernel family has in common: its buffers, and its first kernel."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import numpy as np
+
+from jaxplay._attention.lowering import bias_gradient, positions
+from jaxplay._attention.lowering.backward_splits import Splits
+from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.options import Options
+from jaxplay._attention.lowering.problem import problem
+from jaxplay._attention.lowering.saved import Saved
+from jaxplay._attention.lowering.schedule import schedule
+from jaxplay._attention.operands import Operands
+from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
+from jaxplay._runtime.integers import ceil_div, round_up
+from jaxplay._runtime.kernel import Kernel
+
+STATISTICS = 3  # The float32 values that the backward keeps for each query.
+
+
+@dataclasses.dataclass(frozen=True)
+class _PrepareConfig:
+    Element: np.dtype
+    value_size: int
+    queries: int
+    tf32: bool
+
+
+class BackwardPlan:
+    """For a main kernel whose tiles have so many `queries` and `keys`."""
+
+    def __init__(
+        self,
+        call: Call,
+        saved: Saved,
+        active: Collection[str],
+        queries: int,
+        keys: int,
+        splits: Splits,
+        *,
+        sums_queries: bool = True,
+    ) -> None:
+        self._call, self._queries, self._keys, self._splits = call, queries, keys, splits
+        plan, sizes = call.plan, call.sizes
+        self.query_tiles, self.key_tiles = (
+            ceil_div(sizes.queries, queries),
+            ceil_div(sizes.keys, keys),
+        )
+        self._shares = sizes.key_heads * splits.shares
+        self.all_key_tiles = sizes.batch * self._shares * self.key_tiles
+
+        self.output_gradient = call.positions(saved.output_gradient)
+        self.query_gradient = call.result_like(call.query)
+        self.key_gradient, self.value_gradient = map(
+            self._gradient_of, (call.kv.key, call.kv.value)
+        )
+        self._bias_sums = bias_gradient.zeroed_sums(call) if "bias" in active else None
+        self.options = Options.for_backward(call, bias_gradient="bias" in active)
+
+        planes = sizes.batch * sizes.heads
+        self._statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
+        self.sum_blocks = ceil_div(sizes.head_size, 16), ceil_div(sizes.queries, 8)
+        self.sums: Struct = {
+            "array": plan.result((planes, *self.sum_blocks, 128), np.float32)
+            if sums_queries
+            else None,
+            "feature_blocks": self.sum_blocks[0],
+            "query_blocks": self.sum_blocks[1],
+        }
+        self._counter = plan.result((1,), np.int32)
+        self._prepare(saved)
+
+    def _gradient_of(self, buffer: Buffer) -> Buffer:
+        if self._splits.shares == 1:
+            return self._call.result_like(buffer)
+        shape = (*buffer.shape[:-2], self._shares, buffer.shape[-1])
+        return self._call.plan.result(shape, np.float32, buffer.order)
+
+    def _prepare(self, saved: Saved) -> None:
+        call, sizes, of_residual = self._call, self._call.sizes, saved.log_sum_exp_gradient
+        dtype = call.query.dtype
+        tf32 = bool(dtype == np.float32) and not call.is_exact
+        call.plan.launch(
+            Kernel(
+                "jaxplay_attention_bwd_prepare",
+                "attention/backward_prepare.cuh",
+                "BackwardPrepare",
+                _PrepareConfig(dtype, round_up(sizes.value_size, 64), self._queries, tf32),
+                threads=128,
+                shared_bytes=0,
+            ),
+            sizes.batch * sizes.heads * self.query_tiles,
+            {
+                "output": positions.by_address(call.positions(saved.output)),
+                "output_gradient": self.output_gradient,
+                "log_sum_exp": call.per_query(saved.log_sum_exp),
+                "remainder": call.per_query(saved.remainder),
+                "log_sum_exp_gradient": None
+                if of_residual is None
+                else call.per_query(of_residual),
+                "statistics": self._statistics,
+                "sums": self.sums,
+                "taken": self._counter,
+                "tiles": fast_divmod(self.query_tiles),
+                "heads": fast_divmod(sizes.heads),
+                "queries": sizes.queries,
+            },
+        )
+
+    def arguments(self, *, counts_tiles: bool) -> Struct:
+        """The members that the main kernels' arguments share."""
+        call, sizes, splits = self._call, self._call.sizes, self._splits
+        # A query is read with its output's gradient, and its float32 sums are added to.
+        width = call.query.dtype.itemsize
+        query_bytes = (4 + width) * sizes.head_size + width * sizes.value_size
+        share_bytes = ceil_div(sizes.queries * sizes.group * query_bytes, splits.shares)
+        counter = self._counter if counts_tiles else None
+        partial = (self.key_gradient, self.value_gradient) if splits.shares > 1 else (None, None)
+        return {
+            "problem": problem(
+                call, self._keys, self._queries, transposed=True, bias_gradient=self._bias_sums
+            ),
+            "schedule": schedule(call, self._shares, self.key_tiles, share_bytes, counter),
+            "splits": {
+                "key_gradients": positions.by_address(partial[0]),
+                "value_gradients": positions.by_address(partial[1]),
+                "head_splits": fast_divmod(splits.heads),
+                "query_splits": fast_divmod(splits.queries),
+                "members": sizes.group // splits.heads,
+            },
+            "statistics": self._statistics,
+        }
+
+    def unsplit_gradients(self) -> tuple[Buffer, Buffer]:
+        """Where dK and dV go unless split. If split, two stand-ins that the kernel never writes."""
+        if self._splits.shares == 1:
+            return self.key_gradient, self.value_gradient
+        return self._call.kv.key, self._call.kv.value
+
+    def progress(self, warps: int, ordered: bool) -> Struct:
+        """The `AddProgress` of ffi/kernels/attention/add_order.cuh."""
+        call, steps = self._call, None
+        if ordered:
+            steps = call.plan.result((self.all_key_tiles, warps), np.int32)
+            call.plan.zero(steps)
+        return {
+            "steps": steps,
+            "query_tiles": fast_divmod(self.query_tiles),
+            "members": fast_divmod(call.sizes.group // self._splits.heads),
+            "key_heads": self._shares,
+            "key_tiles": self.key_tiles,
+        }
+
+    def call(self, target: str) -> Operands:
+        wanted = [self.query_gradient, self.key_gradient, self.value_gradient]
+        wanted += [] if self._bias_sums is None else [self._bias_sums]
+        query, key, value, *bias = self._call.plan.call(target, *wanted)
+        of_bias = bias_gradient.from_sums(bias[0], self._call.x["bias"]) if bias else None
+        result = Operands(query=query, key=self._sum_shares(key), value=self._sum_shares(value))
+        return result.replace(bias=of_bias)
+
+    def _sum_shares(self, gradient: jax.Array) -> jax.Array:
+        if self._splits.shares == 1:
+            return gradient
+        shares = gradient.reshape(*gradient.shape[:-2], -1, self._splits.shares, gradient.shape[-1])
+        return shares.sum(-2).astype(self._call.query.dtype)
