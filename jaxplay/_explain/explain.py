@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import jax
 import numpy as np
@@ -112,5 +113,6 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     walker = Explain()
     pure = functools.partial(call_pure, function, arguments.structure)
     jaxpr = walker.trace(pure, arguments.arrays, arguments.state)[0].jaxpr
-    walker.search(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    walker.search(cast(Nested, live))
     return Report(walker.rows, current_device())

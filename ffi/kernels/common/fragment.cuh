@@ -52,18 +52,18 @@ struct Fragment {
   // warp must call it: neighbouring lanes swap 16-bit pairs, so that each stores four values.
   template <class Element>
   DEVICE void store_row_in_sectors(int half, Global<Element> array, i64 start, int width) const {
-    if constexpr (is_same<Element, float>) {
-      store_row(half, array, start, width);
-    } else {
-      const bool odd = lane_index() % 2;
-      UNROLL for (int i = 2 * half; i < kSize; i += 8) {
+    const bool odd = sizeof(Element) == 2 && lane_index() % 2;
+    const int first = first_column() + (odd ? 6 : 0);
+    const Cursor own(array, start + first);
+    UNROLL for (int i = 2 * half; i < kSize; i += 16 / sizeof(Element)) {
+      Vector<u32, 2> words = {bits_of(values[i]), bits_of(values[i + 1])};
+      if constexpr (sizeof(Element) == 2) {
         const u32 left = pack<Element>(values[i], values[i + 1]);
         const u32 right = pack<Element>(values[i + 4], values[i + 5]);
         const u32 swapped = shuffle_xor(odd ? left : right, 1);
-        const int column = first_column() + column_step(i) + (odd ? 6 : 0);
-        if (column >= width) continue;
-        array.store(start + column, Vector<u32, 2>{odd ? swapped : left, odd ? right : swapped});
+        words = {odd ? swapped : left, odd ? right : swapped};
       }
+      if (column_step(i) < width - first) own.store(column_step(i), words);
     }
   }
 

@@ -83,6 +83,11 @@ class Cursor {
     near_.store(offset, value);
   }
 
+  template <class Value>
+  DEVICE void add(int offset, Value value) const {
+    near_.add(offset, value);
+  }
+
   DEVICE T* address() const { return near_.data; }
 
  private:

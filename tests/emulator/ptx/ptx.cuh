@@ -160,6 +160,11 @@ class Cursor {
   }
 
   template <class Value>
+  void add(int offset, Value value) const {
+    array_.add(index_ + offset, value);
+  }
+
+  template <class Value>
   Value* checked() const {
     return array_.template checked<Value>(index_, false);
   }

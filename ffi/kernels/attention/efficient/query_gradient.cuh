@@ -21,18 +21,18 @@ struct QueryGradient {
       piece.scale(scale.at(rows.batch, 0));
       result.store(piece, rows, feature);
     } else {
+      const i64 start = sums.start(rows.batch * heads + rows.head, feature, rows.first);
+      const Cursor first(sums.array, start + (Config::adds_vectors ? 4 : 1) * lane_index());
       UNROLL for (int column = 0; column < WIDTH; column += 16) {
-        const i64 start = sums.start(rows.batch * heads + rows.head, feature + column, rows.first);
+        const Cursor own = first.moved(sums.query_blocks, column / 16 * 4 * sums.kBlock);
         UNROLL for (int half = 0; half < 2; ++half) {
           if (half >= sums.blocks_from(feature + column, rows.first)) continue;
           const int i = column / 2 + 2 * half;
           const Vector<float, 4> four = {piece[i], piece[i + 1], piece[i + 4], piece[i + 5]};
-          const i64 block = start + half * sums.kBlock;
           if constexpr (Config::adds_vectors) {
-            sums.array.add(block + 4 * lane_index(), four);
+            own.add(half * sums.kBlock, four);
           } else {
-            UNROLL for (int j = 0; j < 4; ++j)
-                sums.array.add(block + j * kWarp + lane_index(), four.at[j]);
+            UNROLL for (int j = 0; j < 4; ++j) own.add(half * sums.kBlock + j * kWarp, four.at[j]);
           }
         }
       }
