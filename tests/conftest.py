@@ -13,6 +13,7 @@ from jaxplay._runtime import compile, kernel, select
 from jaxplay.backends import cuda
 from tests.emulator import emulate
 from tests.helpers import on_cpu
+from tests.older_chips import CHIPS, as_older_chip
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -24,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="run the kernels on the CPU emulator")
     parser.addoption("--racecheck", action="store_true", help="prepare kernels for racecheck")
+    parser.addoption("--chip", choices=list(CHIPS), help="run the kernels of this older chip")
 
 
 def _release_from_every_lane():
@@ -74,7 +76,8 @@ def _device_for_marks(request):
         pytest.skip("needs a Hopper GPU" + " or --emulate" * ("kernel" in marks))
     elif "nvrtc" in marks and compile.nvrtc_version() is None:
         pytest.skip("needs NVRTC")
-    with context:
+    chip = CHIPS.get(request.config.getoption("--chip")) if "gpu" in marks else None
+    with context, as_older_chip(chip) if chip else contextlib.nullcontext():
         yield
 
 

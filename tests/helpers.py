@@ -121,6 +121,11 @@ def recording():
         yield found
 
 
+def with_multiprocessors(count):
+    """Plans for so many. The plans are right for any number."""
+    return device.assumed(dataclasses.replace(device.current_device(), multiprocessors=count))
+
+
 def kernels_of(function, *arguments):
     with recording() as found:
         lower_for_cuda(function, *arguments)

@@ -48,8 +48,13 @@ def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
     return cache.cached(repr(key), build)
 
 
-def compile_kernel(kernel: Kernel, compute_capability: tuple[int, int]) -> tuple[bytes, str]:
-    """Compiles afresh. Returns the cubin and the compiler's report on registers and spills."""
+def compile_kernel(
+    kernel: Kernel, compute_capability: tuple[int, int], *, as_ptx: bool = False
+) -> tuple[bytes, str]:
+    """Compiles afresh. Returns the cubin and the compiler's report on registers and spills.
+
+    PTX, unlike a cubin, also loads on later chips. Tests run an older chip's kernels that way.
+    """
     _load_builtins()
     names = [name.encode() for name in headers()]
     (program,) = _call(
@@ -62,11 +67,13 @@ def compile_kernel(kernel: Kernel, compute_capability: tuple[int, int]) -> tuple
     )
     try:
         options = _options(compute_capability)
+        if as_ptx:
+            options[0] = options[0].replace(b"sm_", b"compute_")
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
         log = _fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
         if status != 0:
             raise RuntimeError(f"NVRTC could not compile {kernel.symbol}:\n{log}")
-        return _fetch("nvrtcGetCUBIN", program), log
+        return _fetch("nvrtcGetPTX" if as_ptx else "nvrtcGetCUBIN", program), log
     finally:
         _call("nvrtcDestroyProgram", program)
 

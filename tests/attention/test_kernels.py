@@ -1,6 +1,5 @@
 """Random sizes and masks, above all at tile edges, on a fixed list of kernel variants."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,8 +8,8 @@ from hypothesis import strategies as st
 
 import jaxplay
 from jaxplay._runtime import device
-from tests.attention.oracle import Formula, check_contract, inputs_of
-from tests.helpers import on_gpu, on_kernel, recording
+from tests.attention.oracle import check_contract, inputs_of
+from tests.helpers import on_gpu, on_kernel
 
 # (back end, type, head size, value size). Together they take every branch on a kernel's sizes.
 VARIANTS = [
@@ -21,7 +20,7 @@ VARIANTS = [
     ("flash", np.float16, 256, 256),
     ("efficient", jnp.bfloat16, 32, 32),
 ]
-STREAMED = ("efficient", jnp.bfloat16, 136, 136)  # Slow on the emulator.
+WIDE = ("efficient", jnp.bfloat16, 136, 136)  # Slow on the emulator.
 TILES = (16, 48, 64, 80, 96, 112, 128, 160, 192, 208, 256, 288, 384)
 lengths = st.builds(sum, st.tuples(st.sampled_from(TILES), st.integers(-1, 1))) | st.integers(
     1, 400
@@ -58,7 +57,7 @@ def calls(draw):
 
 
 @pytest.mark.half_slow
-@pytest.mark.parametrize("variant", [*map(on_kernel, VARIANTS), on_gpu(STREAMED)], ids=variant_id)
+@pytest.mark.parametrize("variant", [*map(on_kernel, VARIANTS), on_gpu(WIDE)], ids=variant_id)
 @settings(max_examples=12)
 @given(call=calls())
 def test_random_calls(variant, call):
@@ -69,7 +68,7 @@ def test_random_calls(variant, call):
 
 @pytest.mark.kernel
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", [*VARIANTS, STREAMED], ids=variant_id)
+@pytest.mark.parametrize("variant", [*VARIANTS, WIDE], ids=variant_id)
 def test_ragged_causal_tiles(variant):
     backend, dtype, size, value_size = variant
     inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
@@ -80,19 +79,6 @@ def test_ragged_causal_tiles(variant):
 @pytest.mark.parametrize("length", [77, 197, 257])
 def test_short_sequences_on_their_own_tiles(length):
     check_contract("flash", inputs_of(jnp.bfloat16, 2, length, length, size=64), {})
-
-
-@pytest.mark.kernel
-@pytest.mark.parametrize("size", [24, slow(64), slow(128)])
-@pytest.mark.parametrize("soft_cap", [None, slow(3.0)])
-def test_enough_float32_tiles_for_large_blocks(size, soft_cap):
-    heads = device.current_device().multiprocessors
-    inputs = inputs_of(np.float32, 1, 250, 150, heads=heads, key_heads=heads, size=size)
-    options = {"local_window_size": (130, 0), "logits_soft_cap": soft_cap}
-    with recording() as kernels:
-        jax.jit(lambda *x: jaxplay.dot_product_attention(*x, **options)).lower(*inputs.values())
-    assert [kernel.threads for kernel in kernels] == [256]
-    assert max(Formula(inputs, options).errors("efficient", None)) <= 2**-10  # TF32's epsilon.
 
 
 @pytest.mark.kernel

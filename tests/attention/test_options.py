@@ -95,8 +95,9 @@ def test_options_on_every_tile(backend, size, option):
     [(1, 5000, 4, 1), (3, 700, 6, 2), (40, 2100, 4, 1), (1, 130, 70, 1)],
 )
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "everything"])
+@kernels
 @pytest.mark.half_slow
-def test_decoding(plain, queries, keys, heads, key_heads):
+def test_decoding(backend, plain, queries, keys, heads, key_heads):
     """Heads are packed, and keys split over blocks, some of which then see nothing."""
     inputs = inputs_of(jnp.bfloat16, 1, queries, keys, heads, key_heads)
     options = {"is_causal": True, "query_offset": keys // 2}
@@ -110,7 +111,7 @@ def test_decoding(plain, queries, keys, heads, key_heads):
             "logits_soft_cap": 4.0,
             **DROPOUT,
         }
-    check_contract("flash", inputs, options)
+    check_contract(backend, inputs, options)
 
 
 @pytest.mark.half_slow
@@ -151,6 +152,7 @@ def test_wholly_hidden_tiles_are_skipped(backend, kind):
         ("flash", 32, (1, 1, 400, 400)),
         ("flash", 32, (400,)),
         ("efficient", 32, (1, 4, 400, 400)),
+        ("efficient", 32, (400,)),
     ],
     ids=str,
 )

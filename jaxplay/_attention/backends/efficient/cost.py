@@ -10,12 +10,12 @@ from jaxplay._attention.lowering.occupancy import Loads
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.integers import ceil_div, round_up
 
-MOST_REGISTERS = 255
 LAUNCH = 4000  # One more small kernel.
 MEMORY_BYTES_PER_CYCLE = 13  # One multiprocessor's share of the bandwidth.
 
 _SCHEDULERS = 4  # Each has a tensor core, and a quarter of the registers.
 _REGISTERS_PER_LANE = 512  # Of one scheduler.
+_MOST_REGISTERS = 255  # Of one thread.
 _MOST_BLOCKS = 16
 _RESERVED_BYTES = 1024  # The shared memory that CUDA takes for each block.
 _PRODUCT = 6.5  # One mma.sync on its tensor core.
@@ -41,19 +41,22 @@ class Block:
     memory_traffic: float
 
     def fits(self, device: Device) -> bool:
-        return self.registers <= MOST_REGISTERS and self.resident(device) > 0
+        return self.shared_bytes <= device.shared_bytes
 
     def resident(self, device: Device) -> int:
         """How many a multiprocessor holds at once."""
         by_memory = (device.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
-        warps = _SCHEDULERS * (_REGISTERS_PER_LANE // round_up(self.registers, 8))
+        registers = round_up(min(self.registers, _MOST_REGISTERS), 8)
+        warps = _SCHEDULERS * (_REGISTERS_PER_LANE // registers)
         return min(by_memory, warps // self.warps, _MOST_BLOCKS)
 
     def cycles(self, device: Device, steps: Loads) -> float:
         """Of the whole kernel, whose blocks take these steps."""
         together = min(self.resident(device), ceil_div(steps.tiles, device.multiprocessors))
         tile = _overlapped(_TILE_LATENCY, together * self.memory_traffic / MEMORY_BYTES_PER_CYCLE)
-        loads = steps.times(self._step(together), tile)
+        # Spilling is the last resort, for the widest heads with many options.
+        spilled = max(self.registers - _MOST_REGISTERS, 0)
+        loads = steps.times(self._step(together), tile).times(1 + spilled)
         return loads.on_busiest_of(together * device.multiprocessors)
 
     def _step(self, together: int) -> float:
