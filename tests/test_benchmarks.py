@@ -5,7 +5,7 @@ from unittest import mock
 import jax
 import pytest
 
-from benchmarks import attention, cliffs, conv, models, products, report, steps, summary
+from benchmarks import attention, cliffs, conv, drawn, models, products, report, steps, summary
 from benchmarks.cases import CASES, Attention, Conv
 from benchmarks.measure import OPERATIONS, measure
 from benchmarks.rivals import is_close_rival
@@ -38,6 +38,24 @@ def test_a_wrong_or_refusing_implementation_gets_no_time():
     table = report.render({"device": "a CPU", "rows": rows, "compile_seconds": []})
     assert "WRONG" in table
     assert "### conv, dense, fwd" in table
+
+
+def test_drawn_shapes_repeat_and_are_listed_worst_first():
+    assert drawn.draw(5, 8) == drawn.draw(5, 8) != drawn.draw(6, 8)
+
+    def row(case, own, peer):
+        results = {"jaxplay": own, "jax-xla": {"microseconds": peer}}
+        return {"case": case, "mode": "fwd", "results": results}
+
+    rows = [
+        row("ahead", {"microseconds": 20}, 160),
+        row("behind", {"microseconds": 100}, 50),
+        row("too short", {"microseconds": 10}, 1),
+        row("faulty", {"wrong": "relative error 1"}, 30),
+    ]
+    _, _, *lines, total = drawn.table(rows)
+    assert [line.split(" | ")[0] for line in lines] == ["| faulty", "| behind", "| ahead"]
+    assert total.strip() == "2 calls: geometric mean 2.00x, worst 0.50x."
 
 
 def test_every_case_has_a_close_rival():
