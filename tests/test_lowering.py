@@ -107,7 +107,7 @@ def test_efficient_attention_compiles_for_other_chips(capability):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_no_option_needs_quadratic_memory(dtype, repeatable):
-    length = 3001
+    length = 12001
 
     def attend(q, bias, scale, sinks):
         ids = jnp.arange(length) // 500

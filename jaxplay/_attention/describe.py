@@ -30,8 +30,7 @@ def _operands(eqn: Equation) -> Operands:
 
 def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
     x, spec, policy = _operands(eqn), eqn.params["spec"], eqn.params["policy"]
-    choose = select.choose_for_tangent if which == Pass.TANGENT else select.choose
-    choice = choose(policy, spec, x)
+    choice = select.choose(policy, spec, x, which)
     backend = choice.require("attention")
     dtype, precision = x.query.dtype, policy.arithmetic.precision
     if backend == "math" and dtype.itemsize < 4 and not (policy.narrow_math or choice.for_speed):

@@ -132,8 +132,10 @@ def _backward(*arrays: jax.Array, names: Names, **params: Any) -> Arrays:
 # Back ends
 
 
-def _choose(*arrays: jax.Array, names: Names, spec: Spec, policy: Policy, **_: object) -> Choice:
-    choice = select.choose(policy, spec, Operands.named(names, arrays))
+def _choose(
+    which: Pass, *arrays: jax.Array, names: Names, spec: Spec, policy: Policy, **_: object
+) -> Choice:
+    choice = select.choose(policy, spec, Operands.named(names, arrays), which)
     select.warn_of_fallback(policy, choice)
     return choice
 
@@ -167,7 +169,7 @@ forward_p = define_primitive(
     "jaxplay_attention",
     signature=_forward_signature,
     reference=_forward,
-    choose=_choose,
+    choose=functools.partial(_choose, Pass.FORWARD),
     kernels={
         name: functools.partial(_fused_forward, each) for name, each in select.KERNELS.items()
     },
@@ -180,7 +182,7 @@ backward_p = define_primitive(
     "jaxplay_attention_backward",
     signature=_backward_signature,
     reference=_backward,
-    choose=_choose,
+    choose=functools.partial(_choose, Pass.BACKWARD),
     kernels={
         name: functools.partial(_fused_backward, each) for name, each in select.KERNELS.items()
     },

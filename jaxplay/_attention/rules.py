@@ -7,33 +7,47 @@ from jax import lax
 
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
+from jaxplay._runtime.features import Pass
 
 # The most scores that XLA is given for speed. Each copy of them takes 512 MB.
 MOST_SCORES_ON_XLA = 2**27
-_SHORT = 80  # Positions. The smallest tiles of `flash` have 128 rows.
-_WIDE_BYTES = 512  # Of a head. Beyond this, a block holds too few rows to reuse what it loads.
+_WIDE_BYTES = 768  # Of a head. From here on, a block holds too few rows to reuse what it loads.
 
 
-def preferences(policy: Policy, spec: Spec, x: Operands) -> Iterator[tuple[str, str]]:
-    """Back ends with the reason for each, best first. They may be unable to run the call."""
+def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterator[tuple[str, str]]:
+    """Back ends with the reason for each, best first. They may be unable to run the call.
+
+    The kernel families save the same for the backward, so each pass may take either.
+    """
     assert policy.device is not None
-    sizes = x.sizes
     if policy.device.compute_capability[0] == 10:
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
     if _suits_xla(policy, spec, x):
         yield "math", "with heads this wide, XLA's matmuls gain more than storing the scores costs"
-    if max(sizes.queries, sizes.keys) <= _SHORT:
+    if _is_short(x, which):
         yield "efficient", "its small tiles fit so short a sequence"
+
+
+def _is_short(x: Operands, which: Pass) -> bool:
+    """Whether `flash`, though its products are about twice as fast, would lose."""
+    sizes = x.sizes
+    if which == Pass.FORWARD:
+        # Half of each tile would be empty, or each decoding tile would take a single step.
+        return sizes.keys <= (128 if sizes.queries <= 64 else 64)
+    # With all keys in one tile, `efficient` stores the query gradient without summing it.
+    one_tile = 128 if sizes.head_size + sizes.value_size <= 320 else 64
+    return sizes.keys <= one_tile or sizes.queries <= 32
 
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     sizes, dtype = x.sizes, x.query.dtype
     is_exact = dtype == np.float32 and policy.arithmetic.precision == lax.Precision.HIGHEST
-    is_wide = (sizes.head_size + sizes.value_size) * dtype.itemsize > 2 * _WIDE_BYTES
+    # The kernels skip hidden tiles, which a causal mask makes half of all. XLA works through them.
+    is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
+    visible = 1 if spec.bounds[1] is None else 0.5
+    is_wide = visible * (sizes.head_size + sizes.value_size) / 2 * dtype.itemsize >= _WIDE_BYTES
     # With few rows or columns the time goes to memory, and the fused kernel moves least.
     is_long = min(sizes.queries * sizes.group, sizes.keys) >= 128
-    # The kernels skip hidden tiles. XLA works through them all.
-    is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
     scores = sizes.batch * sizes.heads * sizes.queries * sizes.keys
     is_allowed = scores <= MOST_SCORES_ON_XLA and not policy.deterministic
     return is_wide and is_long and is_dense and is_allowed and not is_exact

@@ -49,12 +49,14 @@ def why_not(
     ]
 
 
-def choose(policy: Policy, spec: Spec, x: Operands) -> Choice:
+def choose(policy: Policy, spec: Spec, x: Operands, which: Pass = Pass.FORWARD) -> Choice:
+    if which == Pass.TANGENT:
+        return _choose_for_tangent(policy, spec, x)
     against = functools.partial(why_not, policy=policy, spec=spec, x=x)
     first = first_able(policy.order, against)
     if not policy.automatic or first.backend not in KERNELS:
         return first
-    for backend, cause in rules.preferences(policy, spec, x):
+    for backend, cause in rules.preferences(policy, spec, x, which):
         if backend == first.backend:
             break
         if not against(backend):
@@ -66,7 +68,7 @@ def choose(policy: Policy, spec: Spec, x: Operands) -> Choice:
     return first
 
 
-def choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
+def _choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
     """`math` gives the tangent that the call's own back end cannot, even if it is turned off."""
     own = choose(policy, spec, x).require("attention")
     reasons = why_not(own, policy, spec, x, [Pass.TANGENT])

@@ -16,13 +16,17 @@ from jaxplay._attention import rules
 from jaxplay._runtime import device, plan
 from jaxplay.backends import cuda
 from tests.attention.oracle import check_contract, inputs_of
-from tests.attention.test_options import OPTIONS, S, T
+from tests.attention.test_options import DROPOUT, OPTIONS, S, T
 from tests.helpers import assert_close, kernel_calls, lower_for_cuda, recording, shaped, training
 
 
-def chosen(*arrays, **options):
+def passes(*arrays, **options):
     step = training(lambda *x: jaxplay.dot_product_attention(*x, **options))
-    forward, backward = (row for row in jaxplay.explain(step, *arrays).rows)
+    return jaxplay.explain(step, *arrays).rows
+
+
+def chosen(*arrays, **options):
+    forward, backward = passes(*arrays, **options)
     assert forward.backend == backward.backend
     return forward
 
@@ -35,6 +39,8 @@ def chosen(*arrays, **options):
         ((64, 16, 8, 64), jnp.bfloat16, {}, "efficient"),
         ((64, 512, 8, 64), jnp.bfloat16, {}, "flash"),
         ((2, 1024, 1, 512), jnp.bfloat16, {}, "math"),
+        ((2, 1024, 1, 512), jnp.bfloat16, {"is_causal": True}, "efficient"),
+        ((2, 1024, 1, 320), jnp.bfloat16, {}, "efficient"),
         ((2, 1024, 1, 256), np.float32, {}, "math"),
         ((2, 1024, 1, 256), np.float32, {"precision": "highest"}, "efficient"),
         ((2, 1024, 1, 512), jnp.bfloat16, {"local_window_size": 64}, "efficient"),
@@ -44,6 +50,17 @@ def chosen(*arrays, **options):
 )
 def test_the_choice_follows_the_shape(shape, dtype, options, backend):
     assert chosen(*[shaped(*shape, dtype=dtype)] * 3, **options).backend == backend
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("queries", "keys", "option"), [(T, 77, "plain"), (T, 77, "huge"), (20, S, "dropout")]
+)
+def test_the_passes_may_take_different_kernels(queries, keys, option):
+    inputs = inputs_of(jnp.bfloat16, queries=queries, keys=keys)
+    options = {"plain": {}, "huge": {"scale": 1e4}, "dropout": DROPOUT}[option]
+    assert [row.backend for row in passes(*inputs.values(), **options)] == ["flash", "efficient"]
+    check_contract(None, inputs, options)
 
 
 @pytest.mark.nvrtc
@@ -75,11 +92,12 @@ def test_the_limit_on_scores_counts_what_vmap_adds():
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
-def test_wide_heads_on_xla_keep_the_contract(dtype):
-    more, options = OPTIONS["everything"]
+@pytest.mark.parametrize("option", ["scale", "everything"])
+def test_wide_heads_on_xla_keep_the_contract(dtype, option):
+    more, options = OPTIONS[option]
     banded = "is_causal", "query_offset", "local_window_size", "segment_ids"
     options = {name: value for name, value in options.items() if name not in banded}
-    inputs = inputs_of(dtype, queries=T, keys=S, size=320) | more
+    inputs = inputs_of(dtype, queries=T, keys=S, size=384) | more
     assert chosen(*list(inputs.values())[:3], **options).backend == "math"
     check_contract(None, inputs, options)
 

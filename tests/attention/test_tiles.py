@@ -106,6 +106,13 @@ def test_efficient_tiles_in_tf32(size, forward, backward):
         assert max(Formula(inputs, BANDED).errors("efficient", None)) <= 2**-10  # TF32's epsilon.
 
 
+def test_split_keys_count_a_sink_once():
+    more, options = OPTIONS["everything"]
+    choose = forward_tiles.choose
+    with patched(forward_tiles, "choose", lambda call: choose(call)._replace(splits=3)):
+        check_contract("efficient", inputs_of(jnp.bfloat16, queries=T, keys=S) | more, options)
+
+
 @pytest.mark.parametrize("length", [16, 49, 77])
 @pytest.mark.parametrize("option", ["plain", "window", "everything"])
 @pytest.mark.half_slow

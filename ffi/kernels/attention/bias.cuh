@@ -76,8 +76,9 @@ struct alignas(16) BiasBuffer {
   static constexpr int kRowBytes = 16 * kChunks + (sizeof(Bias) == 4 && !TRANSPOSED ? 32 : 16);
   u8 bytes[kQueries * kRowBytes];
 
-  // Starts one group of copies.
-  template <class Patch>
+  // Starts one group of copies. A bias that is REUSED by many blocks should come from the L1 cache:
+  // they would all queue at the same few lines of the L2.
+  template <bool REUSED = false, class Patch>
   DEVICE void fetch(const Patch& patch) {
     constexpr int kRowLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
     const auto& bias = patch.problem.bias;
@@ -92,7 +93,8 @@ struct alignas(16) BiasBuffer {
         const Row query = TRANSPOSED ? Row{patch.head, patch.column + row} : patch.row(row);
         const Cursor column(bias.array, start + (query.head - patch.head) * bias.head_stride);
         const int steps = imin(query.position, bias.rows - 1);
-        copy_chunk<16>(address(row, key), column.moved(steps, bias.columns * sizeof(Bias)), true);
+        copy_chunk<16, REUSED>(address(row, key), column.moved(steps, bias.columns * sizeof(Bias)),
+                               true);
       }
     }
     commit_copies();

@@ -17,6 +17,7 @@ struct Schedule {
   FastDivmod inner;   // The number of heads, or then the size of the batch.
   FastDivmod section_tiles;
   FastDivmod section_heads;
+  int last_section;  // Its number. It may hold more heads than the others.
   FastDivmod last_section_heads;
 
   // Tiles that wait for earlier ones must ALL_BE_TAKEN from the counter: a tile reserved for a
@@ -32,9 +33,9 @@ struct Schedule {
   }
 
   DEVICE TileIndex locate(int tile) const {
-    int section = tile;
-    int rank = section_tiles.divmod(section);
-    const bool last = tiles - (tile - rank) <= section_tiles.value;
+    const int section = imin(section_tiles.quotient(tile), last_section);
+    const bool last = section == last_section;
+    int rank = tile - section * section_tiles.value;
     int outer =
         section * section_heads.value + (last ? last_section_heads : section_heads).divmod(rank);
     const int within = inner.divmod(outer);

@@ -41,9 +41,9 @@ struct Softmax {
   float rescale[2];  // What the last `update_max` did to earlier weights.
   float offset[2];   // What the last `update_max` left for `exponentiate` to subtract, in base 2.
 
-  // A sink is the first logit that a row sees.
+  // A sink is the first logit that a row sees. If its keys are split, only one split may count it.
   template <class Patch>
-  DEVICE void start(const Patch& patch, bool with_sinks = true) {
+  DEVICE void start(const Patch& patch, bool with_sinks) {
     UNROLL for (int row = 0; row < 2; ++row) {
       row_max[row] = -kLargestFloat;
       sum[row] = 0;

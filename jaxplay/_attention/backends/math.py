@@ -80,6 +80,8 @@ def attention_weights(
     scores = product("...tkgh,...skh->...kgts", query, key)
     scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
     if (visible := _visible(x, spec)) is None:
+        if spec.scale > 0 and spec.soft_cap is None and not {"scale", "sinks"} & set(x):
+            return _plain_softmax(scores, spec.scale, wide)
         return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
 
     # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
@@ -194,6 +196,15 @@ def _at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
 
 
 _at_most.defjvp(lambda primals, tangents: (_at_most(*primals), tangents[0]))
+
+
+def _plain_softmax(scores: jax.Array, scale: float, wide: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """With nothing between a reduction and its use, XLA makes this one pass over the scores."""
+    top = jnp.max(lax.stop_gradient(scores), axis=-1, keepdims=True, initial=-jnp.inf)
+    weights = jnp.exp((scores - top) * scale)
+    total = jnp.sum(weights, axis=-1, keepdims=True)
+    log_sum_exp = top.astype(wide) * scale + jnp.log(total.astype(wide))
+    return weights / total, log_sum_exp[..., 0]
 
 
 def _softmax(

@@ -4,7 +4,7 @@ import math
 
 from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
-from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.integers import ceil_div, even_share
 
 
 def _section_bytes(call: Call) -> int:
@@ -20,12 +20,13 @@ def schedule(
     `head_bytes` is what the tiles of one head all read, and should find in the L2 cache.
     """
     all_heads = call.sizes.batch * heads
-    section = 1
+    section, least_in_last = 1, 1
     if call.is_masked or counter is not None:
-        sections = ceil_div(all_heads, max(1, _section_bytes(call) // head_bytes))
-        section = ceil_div(all_heads, sections)
-    bias = call.bias
-    batch_inner = bias is not None and math.prod(bias.shape[:-3]) == 1 < bias.shape[-2]
+        section = even_share(all_heads, max(1, _section_bytes(call) // head_bytes))
+        # A long tile that starts in the last wave would finish alone.
+        least_in_last = ceil_div(2 * call.device.multiprocessors, tiles_per_head)
+    last = max(all_heads - least_in_last, 0) // section
+    batch_inner = _shares_large_bias(call)
     return {
         "taken": counter,
         "tiles": all_heads * tiles_per_head,
@@ -33,8 +34,18 @@ def schedule(
         "inner": fast_divmod(call.sizes.batch if batch_inner else heads),
         "section_tiles": fast_divmod(section * tiles_per_head),
         "section_heads": fast_divmod(section),
-        "last_section_heads": fast_divmod(all_heads % section or section),
+        "last_section": last,
+        "last_section_heads": fast_divmod(all_heads - last * section),
     }
+
+
+def _shares_large_bias(call: Call) -> bool:
+    """A small one stays in the L2 cache in any order, and blocks that all read or add to one head's
+    would queue at the same few lines."""
+    bias = call.bias
+    if bias is None or math.prod(bias.shape[:-3]) > 1 or bias.shape[-2] == 1:
+        return False
+    return bias.size * bias.dtype.itemsize > _section_bytes(call) // 16
 
 
 def persistent_blocks(call: Call, tiles: int) -> int:

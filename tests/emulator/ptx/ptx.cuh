@@ -227,7 +227,7 @@ void load_matrices(u32* words, u32 address) {
   emulator::LoadMatrices(words, address, TRANSPOSE);
 }
 
-template <int BYTES, class T>
+template <int BYTES, bool REUSED = false, class T>
 void copy_chunk(u32 destination, Cursor<T> source, bool present) {
   emulator::CopyChunk(destination, present ? source.template checked<Vector<u8, BYTES>>() : nullptr,
                       BYTES);

@@ -224,7 +224,7 @@ struct EfficientBackward {
     DEVICE void fetch_next_bias() {
       if constexpr (Config::has_bias) {
         if (!has_scores) return;
-        UNROLL for (int m = 0; m < kBlocks; ++m) bias(m).fetch(
+        UNROLL for (int m = 0; m < kBlocks; ++m) bias(m).template fetch<true>(
             patch(m, next_head(), steps.column()));
       }
     }

@@ -80,7 +80,7 @@ struct EfficientForward {
     };
     auto fetch_bias = [&](int column) {
       if constexpr (Config::has_bias) {
-        UNROLL for (int m = 0; m < kBlocks; ++m) shared.bias[first_block + m].fetch(
+        UNROLL for (int m = 0; m < kBlocks; ++m) shared.bias[first_block + m].template fetch<true>(
             patch(m, column));
       }
     };
@@ -96,7 +96,10 @@ struct EfficientForward {
     fetch_bias(steps.column());
     Softmax<Config> softmax[kBlocks];
     Fragment<Config::value_size> output[kBlocks];
-    UNROLL for (int m = 0; m < kBlocks; ++m) softmax[m].start(patch(m, 0)), output[m].clear();
+    UNROLL for (int m = 0; m < kBlocks; ++m) {
+      softmax[m].start(patch(m, 0), split.index == 0);
+      output[m].clear();
+    }
     receive<Element, Config::exact, kThreads>(shared.queries);
 
     Step step;

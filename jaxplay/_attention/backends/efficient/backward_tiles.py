@@ -136,7 +136,7 @@ def _block(call: Call, tiles: BackwardTiles) -> cost.Block:
         + pieces * (piece_rows + piece_columns) * keys * width
     )
     scores = keys // 16 * across * own_queries / 2
-    added = queries * tiles.head_size * (width if keys >= sizes.keys else 8)  # Atomics are slower.
+    added = queries * tiles.head_size * (width if keys >= sizes.keys else 4)
     sums = (tiles.head_size + tiles.value_size) // across // 2
     passing = max(tiles.row_blocks * own_queries, piece_rows * piece_columns // 32)
     operand_row = max(head, value) + 16 if tiles.overlaid else row + 32
@@ -150,7 +150,7 @@ def _block(call: Call, tiles: BackwardTiles) -> cost.Block:
         + 80,  # The ticket, and members that a variant lacks.
         products=products * (3 if exact else 1),
         instructions=scores * (6 + 3 * costly + 4 * rounds)
-        + tiles.warps * (100 if tiles.stages == 2 else 200)  # With one, it waits for its loads.
+        + tiles.warps * (100 if tiles.stages == 2 else 125)  # With one, it waits for its loads.
         + cost.copy_instructions(queries * row, rounds)
         + added / 256
         + 12 * products * exact,

@@ -1,7 +1,7 @@
 """A model of a multiprocessor, with which `efficient` weighs one set of tiles against another.
 
-Times are in cycles. The rates are an H100's. Other chips have less of everything, in proportions
-that are near enough to rank tiles.
+Times are in cycles. The constants were fitted to the times of 421 variants, on 19 shapes, on an
+H100. Other chips have less of everything, in proportions that should be near enough to rank tiles.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from jaxplay._runtime.device import Device
 from jaxplay._runtime.integers import ceil_div, round_up
 
 LAUNCH = 4000  # One more small kernel.
-MEMORY_BYTES_PER_CYCLE = 13  # One multiprocessor's share of the bandwidth.
+MEMORY_BYTES_PER_CYCLE = 10  # One multiprocessor's share of the bandwidth.
 
 _SCHEDULERS = 4  # Each has a tensor core, and a quarter of the registers.
 _REGISTERS_PER_LANE = 512  # Of one scheduler.
@@ -20,9 +20,9 @@ _MOST_BLOCKS = 16
 _RESERVED_BYTES = 1024  # The shared memory that CUDA takes for each block.
 _PRODUCT = 6.5  # One mma.sync on its tensor core.
 _SHARED_BYTES_PER_CYCLE = 128
-_CACHE_BYTES_PER_CYCLE = 24
-_STEP_LATENCY = 500  # Barriers, and what is left of the wait for loads.
-_TILE_LATENCY = 2000  # The first loads, which nothing in the block hides.
+_CACHE_BYTES_PER_CYCLE = 23
+_STEP_LATENCY = 1100  # Barriers, and what is left of the wait for loads.
+_TILE_LATENCY = 2800  # The first loads, which nothing in the block hides.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,13 +61,16 @@ class Block:
 
     def _step(self, together: int) -> float:
         tensor, shared = self.products * _PRODUCT, self.shared_traffic / _SHARED_BYTES_PER_CYCLE
-        issue = self.products + self.instructions + shared / 4
+        # A warp waits for each of its results, though hardly for shared memory.
+        one_warp = (1.35 * tensor + 2.5 * self.instructions + 0.25 * shared) / self.warps
+        # Barriers keep a block's warps in the same phase, so those that share a scheduler hide only
+        # part of each other's work. Separate blocks drift apart, and hide all of it.
+        one_block = _STEP_LATENCY + one_warp * ceil_div(self.warps, _SCHEDULERS) ** 0.5
         # The scheduler with the most warps sets the pace.
         crowding = ceil_div(together * self.warps, _SCHEDULERS) / self.warps
         return _overlapped(
-            _STEP_LATENCY + (tensor + 2 * self.instructions + shared) / self.warps,
+            one_block,
             crowding * tensor,
-            crowding * issue,
             together * shared,
             together * self.cache_traffic / _CACHE_BYTES_PER_CYCLE,
         )

@@ -4,6 +4,7 @@ import jax
 
 from jaxplay._attention.backends.flash.forward import TARGET, Mode, launch_mainloop
 from jaxplay._attention.backends.flash.tiles import decode_tiles
+from jaxplay._attention.lowering import occupancy
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.split_kv import SplitOutput
 from jaxplay._runtime.integers import ceil_div
@@ -18,7 +19,8 @@ def is_decoding(call: Call) -> bool:
     """Whether queries are too few to fill a tile, or their tiles too few to fill the GPU."""
     sizes = call.sizes
     tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)
-    starved = 2 * tiles <= call.device.multiprocessors and sizes.keys >= 8 * max(sizes.queries, 256)
+    # A block here does half the work in the same time, so the keys must be worth splitting.
+    starved = 3 * tiles <= call.device.multiprocessors and occupancy.steps(call, 128, 128).most >= 8
     return sizes.queries <= 64 or starved
 
 
