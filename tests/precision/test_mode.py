@@ -224,7 +224,7 @@ def test_a_gpu_gets_16_bit_products_both_ways():
         x = jaxplay.conv(x, w)[:, :, None]
         return jaxplay.dot_product_attention(x, x, x)
 
-    x, w = shaped(2, 99, 64, dtype="f4"), shaped(3, 64, 64, dtype="f4")
+    x, w = shaped(2, 199, 64, dtype="f4"), shaped(3, 64, 64, dtype="f4")
     params = cuda.SDPAParams(x, x, x)
     with cuda.assume_device((9, 0)):
         assert not cuda.can_use_flash_attention(params)
