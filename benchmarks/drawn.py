@@ -72,7 +72,7 @@ def table(rows: Sequence[report.Row]) -> Iterator[str]:
             yield f"| {row['case']} | {row['mode']} | {own} | | |"
         elif times["jaxplay"] >= SHORTEST:
             counted.append(speedup)
-            peer = min(filter(report.is_peer, times), key=times.__getitem__)
+            peer = report.best_peer(row)
             cells = f"{times['jaxplay']:.0f} | {times[peer]:.0f} {peer} | {speedup:.2f}x"
             yield f"| {row['case']} | {row['mode']} | {cells} |"
     if counted:

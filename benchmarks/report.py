@@ -19,6 +19,11 @@ def is_peer(name: str) -> bool:
     return not name.startswith("jaxplay")
 
 
+def best_peer(row: Row) -> str:
+    times = figures(row)
+    return min(filter(is_peer, times), key=times.__getitem__)
+
+
 def speedup(row: Row, peer: str | None = None) -> float | None:
     """Over one peer, or over the best."""
     times = figures(row)

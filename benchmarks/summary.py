@@ -39,7 +39,7 @@ def merge(summary: Summary, run: dict[str, Any], source: str) -> None:
             continue
         figure: dict[str, Any] = {"microseconds": times["jaxplay"], "source": source}
         if speedup := report.speedup(row):
-            peer = min(filter(report.is_peer, times), key=times.__getitem__)
+            peer = report.best_peer(row)
             figure |= {"speedup": round(speedup, 5), "peer": peer}
         summary["cases"].setdefault(row["case"], {})[row["mode"]] = figure
     for kind in ("steps", "modes"):

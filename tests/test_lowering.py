@@ -100,6 +100,7 @@ def test_efficient_attention_compiles_for_other_chips(capability):
         room = device.current_device().shared_bytes
     assert [kernel.template for kernel in kernels].count("EfficientBackward") == 2
     for kernel in kernels:
+        assert "efficient" in kernel.symbol or kernel.template in ("BackwardPrepare", "Combine")
         assert kernel.shared_bytes <= room
         assert compile.compile_kernel(kernel, capability)[0].startswith(b"\x7fELF")
 

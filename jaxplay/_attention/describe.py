@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxplay._attention import select
 from jaxplay._attention.arguments import FAR
@@ -36,7 +35,7 @@ def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
     if backend == "math" and dtype.itemsize < 4 and not (policy.narrow_math or choice.for_speed):
         dtype = np.dtype(np.float32)
     cores = predict.for_type(dtype, precision, policy.device)
-    if backend == "efficient" and precision == lax.Precision.HIGHEST and dtype == np.float32:
+    if backend == "efficient" and policy.arithmetic.is_true_float32(dtype):
         cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
     (op, products), sizes = _PASSES[which], x.sizes
     scores = sizes.batch * sizes.heads * _scores(spec, sizes.queries, sizes.keys)

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-from jax import lax
-
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.features import Pass
@@ -41,7 +38,7 @@ def _is_short(x: Operands, which: Pass) -> bool:
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     sizes, dtype = x.sizes, x.query.dtype
-    is_exact = dtype == np.float32 and policy.arithmetic.precision == lax.Precision.HIGHEST
+    is_exact = policy.arithmetic.is_true_float32(dtype)
     # The kernels skip hidden tiles, which a causal mask makes half of all. XLA works through them.
     is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
     visible = 1 if spec.bounds[1] is None else 0.5

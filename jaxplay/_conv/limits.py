@@ -43,7 +43,7 @@ def why_not_shaped(problem: Problem) -> list[str]:
 
 
 def needs_true_float32(problem: Problem, policy: Policy) -> bool:
-    return problem.dtype == np.float32 and policy.arithmetic.precision == lax.Precision.HIGHEST
+    return policy.arithmetic.is_true_float32(problem.dtype)
 
 
 def prefers_true_float32(problem: Problem, policy: Policy) -> bool:

@@ -30,6 +30,9 @@ class Arithmetic(NamedTuple):
     precision: lax.Precision
     format: str | None = None  # To which they are rounded, on every platform.
 
+    def is_true_float32(self, dtype: np.dtype) -> bool:
+        return bool(dtype == np.float32 and self.precision == lax.Precision.HIGHEST)
+
     def operand_type(self, dtype: np.dtype) -> np.dtype:
         narrows = dtype == np.float32 and self.format in ("bfloat16", "float16")
         return jnp.dtype(self.format) if narrows else dtype

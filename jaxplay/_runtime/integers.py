@@ -14,5 +14,10 @@ def even_share(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, most))
 
 
+def divisors(total: int, most: int) -> list[int]:
+    """Those up to `most`, in rising order."""
+    return [n for n in range(1, min(total, most) + 1) if total % n == 0]
+
+
 def next_power_of_two(a: int) -> int:
     return 1 << (a - 1).bit_length()

@@ -166,9 +166,19 @@ struct WarpGemm {
   }
 };
 
-// Finishes this thread's copies into the tiles, so that a barrier can hand them to the block.
-template <class Element, bool EXACT, int THREADS, class... Tiles>
-DEVICE void receive(Tiles&... tiles) {
-  wait_copies<0>();
-  if constexpr (is_same<Element, float> && !EXACT) (tiles.template round_to_tf32<THREADS>(), ...);
-}
+// The end of a block's copies into PaddedTiles.
+template <class Element, bool EXACT, int THREADS>
+struct TileCopies {
+  // Finishes this thread's own, so that a later barrier can hand them to the block.
+  template <class... Tiles>
+  static DEVICE void receive(Tiles&... tiles) {
+    wait_copies<0>();
+    if constexpr (is_same<Element, float> && !EXACT) (tiles.template round_to_tf32<THREADS>(), ...);
+  }
+
+  template <class... Tiles>
+  static DEVICE void hand_over(Tiles&... tiles) {
+    receive(tiles...);
+    sync_block();
+  }
+};

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.occupancy import Loads
+from jaxplay._runtime.integers import divisors
 
 # What the shares' gradients may take on small calls, within the 64 MB that scratch may always have.
 _SPARE_BYTES = 48 << 20
@@ -34,7 +35,7 @@ def candidates(call: Call, steps: Loads, workers: int) -> Iterator[Splits]:
     room = _SPARE_BYTES + call.query.bytes // 2 + 2 * (kv.key.bytes + kv.value.bytes)
     # Beyond a few waves, the last one's idle blocks no longer count.
     most = min(room // share_bytes, 8 * workers // tiles)
-    for heads in (n for n in range(1, min(sizes.group, most) + 1) if sizes.group % n == 0):
+    for heads in divisors(sizes.group, most):
         counts = {1}
         if _can_split_queries(call, steps.tiles):
             counts |= {waves * workers // (tiles * heads) for waves in (1, 2, 3, 4)}

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from jax import lax
 
 from jaxplay._attention.lowering import bias
 from jaxplay._attention.lowering.kv_layout import KvLayout
@@ -46,8 +45,7 @@ class Call:
     @property
     def is_exact(self) -> bool:
         """Whether it asks for true float32, which takes three TF32 products for each."""
-        highest = self.policy.arithmetic.precision == lax.Precision.HIGHEST
-        return bool(self.query.dtype == np.float32 and highest)
+        return self.policy.arithmetic.is_true_float32(self.query.dtype)
 
     def log_sum_exps(self) -> dict[str, Buffer]:
         """The results that make up a `LogSumExps`."""

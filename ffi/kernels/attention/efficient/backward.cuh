@@ -24,6 +24,7 @@ struct EfficientBackward {
   using Gemm = WarpGemm<Element, Config::exact, true>;
   static constexpr int kWarps = Config::key_warps * Config::feature_warps;
   static constexpr int kThreads = kWarp * kWarps, kResidentBlocks = Config::resident_blocks;
+  using Copies = TileCopies<Element, Config::exact, kThreads>;
   static constexpr int kBlocks = Config::row_blocks;  // Of 16 keys, in each warp.
   static constexpr int kKeys = 16 * kBlocks * Config::key_warps, kQueries = Config::queries;
   static constexpr int kHead = Config::head_size, kValue = Config::value_size;
@@ -115,7 +116,7 @@ struct EfficientBackward {
       }
       fetch_next_bias();
       UNROLL for (int m = 0; m < kBlocks; ++m) key_gradient[m].clear(), value_gradient[m].clear();
-      if constexpr (!kOverlaid) receive<Element, Config::exact, kThreads>(heads.kept, values.kept);
+      if constexpr (!kOverlaid) Copies::receive(heads.kept, values.kept);
 
       NO_UNROLL do {
         head = next_head();
@@ -135,7 +136,7 @@ struct EfficientBackward {
 
     DEVICE void pipelined_step() {
       // Also, no warp still reads the other stage, or the previous dS.
-      hand_over(heads.streamed[stage], values.streamed[stage]);
+      Copies::hand_over(heads.streamed[stage], values.streamed[stage]);
       if (kStages == 2 && more()) load_next(stage ^ 1);
       if (has_scores) {
         Fragment<kOwnQueries> scores[kBlocks], gradients[kBlocks];
@@ -157,29 +158,23 @@ struct EfficientBackward {
       sync_block();
       load_values(), load_queries(values, arguments.output_gradient, 0, head, step.column);
       load_statistics(0, head, step.column);
-      commit_copies(), hand_over(values.kept, values.streamed[0]);
+      commit_copies(), Copies::hand_over(values.kept, values.streamed[0]);
       if (has_scores) multiply(gradients, values);
 
       sync_block();
       load_keys(), load_queries(heads, arguments.query, 0, head, step.column);
-      commit_copies(), hand_over(heads.kept, heads.streamed[0]);
+      commit_copies(), Copies::hand_over(heads.kept, heads.streamed[0]);
       if (has_scores) multiply(scores, heads), differentiate(scores, gradients);
       sync_block();  // Every warp's P and dS are in shared memory.
       add_key_gradient(), add_query_gradient();
 
       sync_block();
       load_queries(values, arguments.output_gradient, 0, head, step.column);
-      commit_copies(), hand_over(values.streamed[0]);
+      commit_copies(), Copies::hand_over(values.streamed[0]);
       add_value_gradient();
     }
 
     // Loads
-
-    template <class... Tiles>
-    DEVICE void hand_over(Tiles&... tiles) {
-      receive<Element, Config::exact, kThreads>(tiles...);
-      sync_block();
-    }
 
     DEVICE PositionRange own_keys() const {
       return {batch, share.key_head, steps.row, steps.band.rows};
@@ -283,24 +278,21 @@ struct EfficientBackward {
     }
 
     // dV += P^T dO
-    DEVICE void add_value_gradient() {
-      const auto right = down_columns(values.streamed[stage], warp_column * kOwnValue);
-      if constexpr (kWide) {
-        Gemm::template add<kQueries>(value_gradient, along_rows(shared.scores[1], 16 * first_block),
-                                     right);
-      } else {
-        Gemm::template add<kQueries>(value_gradient, weights, right);
-      }
-    }
+    DEVICE void add_value_gradient() { accumulate(value_gradient, weights, 1, values); }
 
     // dK += dS^T Q
-    DEVICE void add_key_gradient() {
-      const auto right = down_columns(heads.streamed[stage], warp_column * kOwnHead);
+    DEVICE void add_key_gradient() { accumulate(key_gradient, score_gradients, 0, heads); }
+
+    // The left operand is `held` in registers, or if wide it is one of `shared.scores`.
+    template <int OWN, class Held, int WIDTH>
+    DEVICE void accumulate(Fragment<OWN> (&sums)[kBlocks], const Held& held, int which,
+                           const Pair<WIDTH>& pair) {
+      const auto right = down_columns(pair.streamed[stage], warp_column * OWN);
       if constexpr (kWide) {
-        Gemm::template add<kQueries>(key_gradient, along_rows(shared.scores[0], 16 * first_block),
+        Gemm::template add<kQueries>(sums, along_rows(shared.scores[which], 16 * first_block),
                                      right);
       } else {
-        Gemm::template add<kQueries>(key_gradient, score_gradients, right);
+        Gemm::template add<kQueries>(sums, held, right);
       }
     }
 

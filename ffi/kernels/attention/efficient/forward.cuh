@@ -21,6 +21,7 @@ struct EfficientForward {
   using Element = typename Config::Element;
   using Gemm = WarpGemm<Element, Config::exact>;
   static constexpr int kThreads = kWarp * Config::warps, kResidentBlocks = Config::resident_blocks;
+  using Copies = TileCopies<Element, Config::exact, kThreads>;
   static constexpr int kBlocks = Config::row_blocks;  // Of 16 rows, in each warp.
   static constexpr int kKeys = Config::keys, kRows = 16 * kBlocks * Config::warps;
 
@@ -41,12 +42,6 @@ struct EfficientForward {
     PaddedTile<Element, kKeys, Config::value_size> values;
     BiasBufferIf<Config, kKeys, false> bias[kRows / 16];
   };
-
-  template <class... Tiles>
-  static DEVICE void share(Tiles&... tiles) {
-    receive<Element, Config::exact, kThreads>(tiles...);
-    sync_block();
-  }
 
   static DEVICE void run(const Arguments& arguments) {
     Storage& shared = shared_storage<Storage>();
@@ -100,7 +95,7 @@ struct EfficientForward {
       softmax[m].start(patch(m, 0), split.index == 0);
       output[m].clear();
     }
-    receive<Element, Config::exact, kThreads>(shared.queries);
+    Copies::receive(shared.queries);
 
     Step step;
     NO_UNROLL do {
@@ -108,13 +103,13 @@ struct EfficientForward {
       const bool more = !(step.flags & Step::kLast);
 
       // S = Q K^T
-      share(shared.keys);  // Also, no warp still reads the previous values.
+      Copies::hand_over(shared.keys);  // Also, no warp still reads the previous values.
       if (!(step.flags & Step::kFirst)) load_values(step.column);
       Fragment<kKeys> scores[kBlocks];
       UNROLL for (int m = 0; m < kBlocks; ++m) scores[m].clear();
       Gemm::template add<Config::head_size>(scores, along_rows(shared.queries, 16 * first_block),
                                             along_rows(shared.keys));
-      share(shared.values);  // Also, no warp still reads the keys.
+      Copies::hand_over(shared.values);  // Also, no warp still reads the keys.
       if (more) load_keys(steps.column());
 
       // P = exp(S - m)

@@ -9,7 +9,7 @@ from jaxplay._attention.backends.efficient import cost
 from jaxplay._attention.lowering import bias, occupancy
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
-from jaxplay._runtime.integers import ceil_div, even_share, round_up
+from jaxplay._runtime.integers import ceil_div, divisors, even_share, round_up
 
 _MOST_PARTIAL_BYTES = 48 << 20  # Of the splits' outputs.
 
@@ -82,8 +82,8 @@ def _packed_heads(call: Call, rows: int) -> int:
     sizes = call.sizes
     if 2 * sizes.queries > rows:
         return 1
-    divisors = (n for n in range(1, min(sizes.group, rows) + 1) if sizes.group % n == 0)
-    return min(divisors, key=lambda n: sizes.group // n * ceil_div(sizes.queries, rows // n))
+    counts = divisors(sizes.group, rows)
+    return min(counts, key=lambda n: sizes.group // n * ceil_div(sizes.queries, rows // n))
 
 
 def _block(call: Call, tiles: ForwardTiles) -> cost.Block:

@@ -7,7 +7,7 @@ from jaxplay._attention.backends.flash.tiles import decode_tiles
 from jaxplay._attention.lowering import occupancy
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.split_kv import SplitOutput
-from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.integers import ceil_div, divisors
 
 # Costs, in steps of the mainloop.
 _TILE_COST = 0.5  # Its prologue and epilogue.
@@ -26,7 +26,7 @@ def is_decoding(call: Call) -> bool:
 
 def decode(call: Call) -> list[jax.Array]:
     sizes, tiles = call.sizes, decode_tiles(call)
-    packed = max(n for n in range(1, min(sizes.group, tiles.rows) + 1) if sizes.group % n == 0)
+    packed = max(divisors(sizes.group, tiles.rows))
     queries = min(tiles.rows // packed, sizes.queries)
     row_tiles = sizes.batch * sizes.heads // packed * ceil_div(sizes.queries, queries)
     splits = _key_splits(call, row_tiles, steps=ceil_div(sizes.keys, tiles.keys))
