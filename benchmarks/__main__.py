@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns: 'd128-*'")
     parser.add_argument("--operation", choices=list(OPERATIONS))
-    parser.add_argument("--group", choices=["dense", "irregular", "awkward", "nearby"])
+    parser.add_argument("--group", choices=list(dict.fromkeys(case.group for case in CASES)))
     parser.add_argument("--mode", choices=["fwd", "train"])
     parser.add_argument("--peers", nargs="*", choices=NAMES[1:], default=NAMES[1:], metavar="PEER")
     parser.add_argument("--closest", action="store_true", help="only each case's fastest peers")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxplay
-from benchmarks.cases import Attention
+from benchmarks.cases import PROGRAMMABLE, Attention
 from benchmarks.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
 
 Function = Callable[..., Any]
@@ -46,10 +46,19 @@ def _jax_options(case: Attention) -> dict[str, Any]:
     return {"is_causal": case.causal, "local_window_size": window}
 
 
+def _mods(case: Attention, captured: dict[str, Any], arrays: Sequence[Any]) -> tuple[Any, Any]:
+    """The case's `score_mod` and `mask_mod`."""
+    x = captured | ({"table": arrays[3]} if case.rule.learns_table else {})
+    return tuple(f and functools.partial(f, x) for f in (case.rule.score, case.rule.mask))
+
+
 def _jaxplay(implementation: str | None, case: Attention) -> Function:
-    def attend(*arrays: jax.Array) -> jax.Array:
+    def attend(captured: dict[str, jax.Array], *arrays: jax.Array) -> jax.Array:
+        score_mod, mask_mod = _mods(case, captured, arrays)
         return jaxplay.dot_product_attention(
-            *arrays,
+            *arrays[: 3 + case.bias],
+            score_mod=score_mod,
+            mask_mod=mask_mod,
             **_jax_options(case),
             segment_ids=_segment_ids(case),
             logits_soft_cap=case.soft_cap,
@@ -58,7 +67,13 @@ def _jaxplay(implementation: str | None, case: Attention) -> Function:
             implementation=implementation,
         )
 
-    return attend
+    return jax.tree_util.Partial(attend, jax.device_put(case.rule.arrays))
+
+
+def _jaxplay_with_mask_mod(case: Attention) -> Function:
+    if not case.causal or case.group != "dense":
+        raise UnsupportedError("it is for the dense causal cases")
+    return functools.partial(jaxplay.dot_product_attention, mask_mod=lambda b, h, i, j: i >= j)
 
 
 def _jaxplay_with_mask_array(case: Attention) -> Function:
@@ -138,30 +153,51 @@ def _torch_flex(case: Attention) -> Function:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    if not (case.segments or case.soft_cap or case.dtype == "float32"):
+    if not (
+        case.segments or case.soft_cap or case.dtype == "float32" or case.group == PROGRAMMABLE
+    ):
         raise UnsupportedError(
             "it compiles slowly, so it runs only where PyTorch has nothing fused"
         )
     torch.backends.cuda.matmul.allow_tf32 = True
+    torch.compiler.config.recompile_limit = 256  # Past it, attention would run unfused.
+    rule = case.rule
+    captured = {name: torch.from_numpy(x).cuda() for name, x in rule.arrays.items()}
 
-    def capped(score: Any, *_: Any) -> Any:
-        return case.soft_cap * torch.tanh(score / case.soft_cap)
+    def is_visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        visible = _is_visible(case, query, key)
+        return visible & rule.mask(captured, batch, head, query, key) if rule.mask else visible
 
-    blocks = create_block_mask(
-        lambda _, __, query, key: _is_visible(case, query, key), None, None, case.queries, case.keys
-    )
-    return functools.partial(
-        torch.compile(flex_attention, dynamic=False),
-        score_mod=capped if case.soft_cap else None,
-        block_mask=blocks,
-        enable_gqa=case.heads != case.key_heads,
-    )
+    blocks = None
+    if not rule.learns_table:
+        examples = case.batch if "prefixes" in captured else None
+        blocks = create_block_mask(is_visible, examples, None, case.queries, case.keys)
+    fused = torch.compile(flex_attention, dynamic=False)
+
+    def attend(*arrays: Any) -> Any:
+        def score_mod(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+            if case.soft_cap:
+                return case.soft_cap * torch.tanh(score / case.soft_cap)
+            return rule.score(x, score, batch, head, query, key)
+
+        x = captured | ({"table": arrays[3]} if rule.learns_table else {})
+        return fused(
+            *arrays[:3],
+            score_mod=score_mod if case.soft_cap or rule.score else None,
+            block_mask=blocks,
+            enable_gqa=case.heads != case.key_heads,
+            # Its default tiles run out of shared memory with a table.
+            kernel_options={"BLOCK_M": 64, "BLOCK_N": 64} if rule.learns_table else None,
+        )
+
+    return attend
 
 
 IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
     "jaxplay": functools.partial(_jaxplay, None),
     "jaxplay-efficient": functools.partial(_jaxplay, "efficient"),
     "jaxplay-mask": _jaxplay_with_mask_array,
+    "jaxplay-mask-mod": _jaxplay_with_mask_mod,
     "jax-cudnn": functools.partial(_jax_nn, "cudnn"),
     "jax-xla": functools.partial(_jax_nn, "xla"),
     "fa3": _fa3,
@@ -174,28 +210,34 @@ IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
 
 
 def contender(name: str, case: Attention, inputs: Sequence[Arrays], train: bool) -> Contender:
+    if case.group == PROGRAMMABLE and name not in ("jaxplay", "jaxplay-efficient", "torch-flex"):
+        raise UnsupportedError("it takes no score or mask function")
     function = IMPLEMENTATIONS[name](case)
     if not name.startswith("torch"):
         return from_jax(function, inputs, train)
     heads_first = [(0, 2, 1, 3)]
-    return from_torch(
-        function, inputs, train, heads_first * 3 + [(0, 1, 2, 3)] * case.bias + heads_first
-    )
+    others = [tuple(range(len(shape))) for shape in case.shapes[3:]]
+    return from_torch(function, inputs, train, heads_first * 3 + others + heads_first)
 
 
 def sample(case: Attention, results: Arrays) -> Arrays:
     """The part of the output, or of an input or its gradient, that the last key head decides."""
-    # The bias gradient sums over the batch. Dropout's noise needs many rows to settle.
-    batch = slice(None) if case.bias or case.dropout else slice(-1, None)
+    # The gradient of a bias or a table sums over the batch. Dropout's noise needs many rows.
+    batch = slice(None) if len(case.shapes) > 3 or case.dropout else slice(-1, None)
     group = case.heads // case.key_heads
     parts = [x[batch, :, -heads:] for x, heads in zip(results, (group, group, 1, 1))]
-    return parts + [bias[:, -group:] for bias in results[4:]]
+    return parts + [x[:, -group:] if case.bias else x[-group:] for x in results[4:]]
 
 
 def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Contender, float]:
     """What gives the sampled results, and the relative error allowed."""
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *others: jax.Array) -> jax.Array:
+        bias = others[: case.bias]
+        score_mod, mask_mod = _mods(case, jax.device_put(case.rule.arrays), (q, k, v, *others))
+        # The sample is the last examples and heads, so they are counted from the end.
+        b, h, j = jnp.ogrid[-q.shape[0] : 0, -q.shape[2] : 0, : case.keys]
+
         @jax.checkpoint
         def one_query(own: Arrays) -> jax.Array:
             i, query, *bias_row = own
@@ -204,11 +246,15 @@ def expected(case: Attention, arrays: Arrays, train: bool) -> tuple[Contender, f
             if case.soft_cap:
                 logits = case.soft_cap * jnp.tanh(logits / case.soft_cap)
             visible = _is_visible(case, i, jnp.arange(case.keys))
+            if score_mod:
+                logits = score_mod(logits, b, h, i, j)
+            if mask_mod:
+                visible = visible[None, None] & mask_mod(b, h, i, j)
             weights = jax.nn.softmax(jnp.where(visible, logits + sum(bias_row), -jnp.inf))
             return jnp.einsum("bns,bsh->bnh", weights, v[:, :, 0], precision="highest")
 
         at_once = max(1, 2**27 // (q.shape[0] * q.shape[2] * case.keys))
-        rows = [jnp.arange(case.queries), q.swapaxes(0, 1), *(jnp.moveaxis(b, 2, 0) for b in bias)]
+        rows = [jnp.arange(case.queries), q.swapaxes(0, 1), *(jnp.moveaxis(x, 2, 0) for x in bias)]
         return jax.lax.map(one_query, rows, batch_size=at_once).swapaxes(0, 1)
 
     @jax.jit

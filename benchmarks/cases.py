@@ -1,12 +1,17 @@
 """The suite. Dense cases are the ones every library tunes for; irregular ones are the rest.
 
 Awkward cases are real shapes that would leave a large tile, or most of the GPU, empty. Nearby cases
-change the sizes or the type of another, to show whether its speed is an accident.
+change the sizes or the type of another, to show whether its speed is an accident. Programmable
+cases have a score or mask function, from `rules.py`.
 """
 
 import dataclasses
 import math
 from typing import Any
+
+import numpy as np
+
+from benchmarks.rules import RULES, Rule
 
 # What an H200 reaches on a large matrix product and on a copy.
 FLOPS_PER_SECOND = {"bfloat16": 798e12, "float16": 798e12, "float32": 400e12}
@@ -40,6 +45,10 @@ class Attention:
     operation = "attention"
 
     @property
+    def rule(self) -> Rule:
+        return RULES.get(self.name, Rule())
+
+    @property
     def modes(self) -> tuple[str, ...]:
         return ("fwd",) if self.queries == 1 else ("fwd", "train")
 
@@ -50,6 +59,7 @@ class Attention:
             (self.batch, self.keys, self.key_heads, self.size),
             (self.batch, self.keys, self.key_heads, self.value_size or self.size),
         ]
+        shapes += [(self.heads, self.queries + self.keys - 1)] * self.rule.learns_table
         return shapes + [(1, self.heads, self.queries, self.keys)] * self.bias
 
     @property
@@ -62,6 +72,10 @@ class Attention:
         if self.causal:
             span = self.keys // (self.segments or 1)
             scores = sum(min(i % span + 1, self.window or span) for i in range(self.queries))
+        if self.rule.mask is not None:  # From a sample of the queries.
+            b, i, j = np.ogrid[: self.batch, 30 : self.queries : 61, : self.keys]
+            visible = self.rule.mask(self.rule.arrays, b, 0, i, j) & ((j <= i) | (not self.causal))
+            scores = round(visible.mean() * self.queries * self.keys)
         flops = 2 * self.batch * self.heads * scores * (self.size + self.result_shape[-1])
         elements = sum(map(math.prod, [*self.shapes, self.result_shape]))
         return _floor(flops, elements, self.dtype) * (3.5 if mode == "train" else 1)
@@ -121,7 +135,7 @@ class Conv:
 
 
 Case = Attention | Conv
-DENSE, IRREGULAR, AWKWARD = "dense", "irregular", "awkward"
+DENSE, IRREGULAR, AWKWARD, PROGRAMMABLE = "dense", "irregular", "awkward", "programmable"
 
 CASES: list[Case] = [
     Attention("d128-1k", DENSE, 16, 1024, 1024, 16, 16, 128),
@@ -155,6 +169,13 @@ CASES: list[Case] = [
     Attention("vae-d512", AWKWARD, 4, 4096, 4096, 1, 1, 512),
     Attention("f32-d128-1k", AWKWARD, 8, 1024, 1024, 16, 16, 128, dtype="float32"),
     Attention("decode-f32-4k", AWKWARD, 4, 1, 4096, 16, 4, 64, dtype="float32"),
+    Attention("alibi-8k", PROGRAMMABLE, 2, 8192, 8192, 16, 16, 128, True),
+    Attention("relative-4k", PROGRAMMABLE, 4, 4096, 4096, 12, 12, 64),
+    Attention("prefix-4k", PROGRAMMABLE, 4, 4096, 4096, 16, 16, 128),
+    Attention("streaming-32k", PROGRAMMABLE, 1, 32768, 32768, 16, 16, 128, True),
+    Attention("documents-32k", PROGRAMMABLE, 1, 32768, 32768, 16, 16, 128, True),
+    Attention("neighbours-128x128", PROGRAMMABLE, 2, 16384, 16384, 16, 16, 64),
+    Attention("blocks-32k", PROGRAMMABLE, 1, 32768, 32768, 16, 16, 128),
     Conv("resnet-3x3-64", DENSE, 256, (56, 56), 64, 64, (3, 3)),
     Conv("resnet-3x3-128", DENSE, 256, (28, 28), 128, 128, (3, 3)),
     Conv("resnet-3x3-256", DENSE, 256, (14, 14), 256, 256, (3, 3)),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import attention, conv
-from benchmarks.cases import Case
+from benchmarks.cases import PROGRAMMABLE, Case
 from benchmarks.contenders import Arrays, Contender
 from benchmarks.rivals import is_close_rival
 
@@ -29,10 +29,12 @@ _MAX_SETS = 8
 def random_inputs(case: Case, mode: str) -> list[Arrays]:
     """Each set holds the operands, then a cotangent."""
     sets = min(_MAX_SETS, math.ceil(_MICROSECONDS_PER_CALL / case.floor(mode)))
-    shapes = [*case.shapes, case.result_shape]
+    types = [(shape, case.dtype) for shape in (*case.shapes, case.result_shape)]
+    if case.group == PROGRAMMABLE:
+        sets = 1  # Several calls would share the work of building their mask.
+        types = [(shape, "float32" if len(shape) == 2 else dtype) for shape, dtype in types]
     return [
-        [_normal(i * len(shapes) + j, shape, case.dtype) for j, shape in enumerate(shapes)]
-        for i in range(sets)
+        [_normal(i * len(types) + j, *each) for j, each in enumerate(types)] for i in range(sets)
     ]
 
 

@@ -3,6 +3,7 @@
 import fnmatch
 
 from benchmarks.cases import Case
+from benchmarks.rules import RULES
 
 # Where each has been the fastest on an H200, or within 5% of it. torch-nhwc also stands by on
 # depthwise layers, where XLA's autotuner can pick a very slow algorithm.
@@ -18,7 +19,7 @@ _STRONG_ON = {
         *("mqa-*", "tp-*", "gemma-*", "cross-77-b2 *", "clip-*"),
     ],
     "torch-flash": ["gpt2-* fwd", "cross-* train"],
-    "torch-flex": ["packed-*", "f32-2k fwd"],
+    "torch-flex": ["packed-*", "f32-2k fwd", *(f"{name} *" for name in RULES)],
     "tokamax": [
         *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),
         *("softcap-*", "t5-*", "cross-* train", "f32-2k train"),

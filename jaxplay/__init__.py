@@ -2,8 +2,9 @@
 
 import importlib as _importlib
 
-from jaxplay import backends
+from jaxplay import backends, mods
 from jaxplay._attention.api import dot_product_attention, scaled_dot_product_attention
+from jaxplay._attention.block_mask import BlockMask, block_mask
 from jaxplay._conv.api import conv
 from jaxplay._conv.general import conv_general_dilated, conv_transpose
 from jaxplay._explain.explain import explain
@@ -18,10 +19,12 @@ from jaxplay._runtime.select import BackendUnavailableError
 
 __all__ = [
     "BackendUnavailableError",
+    "BlockMask",
     "LossScale",
     "accelerate",
     "autocast",
     "backends",
+    "block_mask",
     "conv",
     "conv_general_dilated",
     "conv_transpose",
@@ -34,6 +37,7 @@ __all__ = [
     "get_math_mode",
     "math_mode",
     "matmul",
+    "mods",
     "scaled_dot_product_attention",
     "set_math_mode",
 ]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxplay._attention.api import dot_product_attention
+from jaxplay._attention.block_mask import BlockMask
 
 __all__ = ["MultiheadAttention", "swap_attention"]
 
@@ -27,7 +28,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
         query: jax.Array,
         key_: jax.Array,
         value: jax.Array,
-        mask: jax.Array | None = None,
+        mask: jax.Array | BlockMask | None = None,
         *,
         key: jax.Array | None = None,
         inference: bool | None = None,
@@ -54,7 +55,7 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
             q,
             k,
             v,
-            mask=None if mask is None else jnp.asarray(mask).astype(bool),
+            mask=mask if isinstance(mask, BlockMask | None) else jnp.asarray(mask).astype(bool),
             dropout_rate=self.dropout.p if drops else 0.0,
             dropout_key=key,
         )

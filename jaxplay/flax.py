@@ -18,6 +18,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxplay._attention import api, arguments, convert, settings
 from jaxplay._attention.backends import math
+from jaxplay._attention.block_mask import BlockMask
+from jaxplay._attention.mod_arguments import MaskMod, ScoreMod
 from jaxplay._conv.general import conv_general_dilated
 
 __all__ = ["attention_fn", "conv_general_dilated"]
@@ -28,7 +30,7 @@ def attention_fn(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     broadcast_dropout: bool = True,
     dropout_rng: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -40,16 +42,26 @@ def attention_fn(
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    *,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array:
     """Flax's `dot_product_attention`, fused.
 
     A query whose mask hides every key gives zeros, where Flax gives the mean of the values. With
     `sow_weights`, the call runs on `math`, because fused kernels never hold the weights. With
     linen's einsum hooks it runs on Flax's own function, because a kernel has no einsum to replace.
+
+    Give it `score_mod` and `mask_mod` with `functools.partial`. A layer passes on a `BlockMask` as
+    its `mask`.
     """
     if qk_attn_weights_einsum or attn_weights_value_einsum:
         if is_causal:
             raise ValueError("is_causal cannot go with linen's einsum hooks. Pass a causal mask")
+        if score_mod or mask_mod or isinstance(mask, BlockMask):
+            raise ValueError(
+                "score_mod, mask_mod and a BlockMask cannot go with linen's einsum hooks"
+            )
         return importlib.import_module("flax.linen").dot_product_attention(
             *(query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
             *(deterministic, dtype, precision, module),
@@ -64,11 +76,13 @@ def attention_fn(
         key=jnp.asarray(key, dtype),
         value=jnp.asarray(value, dtype),
         bias=bias,
-        mask=None if mask is None else jnp.asarray(mask).astype(bool),
+        mask=mask if isinstance(mask, BlockMask | None) else jnp.asarray(mask).astype(bool),
         is_causal=is_causal,
         query_offset=0,
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_key=dropout_rng,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     spec = dataclasses.replace(spec, shared_dropout=broadcast_dropout)
     arrays = arguments.on_device(checked)

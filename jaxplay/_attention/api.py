@@ -12,7 +12,9 @@ from jax.typing import ArrayLike
 from jaxplay._attention import select
 from jaxplay._attention.arguments import Checked, check, check_heads_first, on_device
 from jaxplay._attention.backends import cudnn
+from jaxplay._attention.block_mask import BlockMask
 from jaxplay._attention.convert import to_operands
+from jaxplay._attention.mod_arguments import MaskMod, ScoreMod
 from jaxplay._attention.primitive import attention
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Policy, Spec
@@ -38,6 +40,8 @@ class _Options(TypedDict, total=False):
     dropout_rate: float
     dropout_key: ArrayLike | None
     precision: jax.lax.PrecisionLike
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 @overload
@@ -46,7 +50,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     return_residual: Literal[False] = False,
     **options: Unpack[_Options],
@@ -59,7 +63,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     return_residual: Literal[True],
     **options: Unpack[_Options],
@@ -72,7 +76,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     return_residual: bool,
     **options: Unpack[_Options],
@@ -84,7 +88,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -100,11 +104,13 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attention, with the arguments of `jax.nn.dot_product_attention` and more.
 
-    The order is: scale, soft cap, bias, masks, softmax, dropout. A query that sees no key gives
-    zeros and zero gradients.
+    The order is: scale, soft cap, bias, `score_mod`, masks, softmax, dropout. A query that sees no
+    key gives zeros and zero gradients.
 
     >>> q = k = v = jnp.ones((2, 1024, 8, 64), jnp.bfloat16)
     >>> dot_product_attention(q, k, v, is_causal=True).shape
@@ -115,7 +121,7 @@ def dot_product_attention(
         key: `(..., S, K, H)`, where `K` divides `N`.
         value: `(..., S, K, V)`.
         bias: Added to the logits. Broadcasts to `(..., N, T, S)`. `-inf` masks.
-        mask: True where a query attends a key. Broadcasts to `(..., N, T, S)`.
+        mask: True where a query attends a key. Broadcasts to `(..., N, T, S)`. Or a `BlockMask`.
         scale: Multiplies the scores; by default `H ** -0.5`. May be traced and differentiated.
         is_causal: Query `i` sees the keys up to `i + query_offset`.
         query_seq_lengths: `(...,)`. Later queries give zeros.
@@ -132,6 +138,10 @@ def dot_product_attention(
         dropout_rate: The share of attention weights to drop.
         dropout_key: The random key for dropout.
         precision: For float32. By default `jax_default_matmul_precision`.
+        score_mod: A function of the scalars `(score, batch, head, query, key)` that gives a new
+            score. `-inf` masks. It may capture arrays, which get gradients. `batch` counts the
+            leading axes as one, and `query` includes `query_offset`.
+        mask_mod: A function of `(batch, head, query, key)` that is true where the query attends.
 
     Returns:
         `(..., T, N, V)` in the type of `query`; with `return_residual`, a pair.
@@ -153,6 +163,8 @@ def dot_product_attention(
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     policy = current_policy(implementation, precision, return_residual)
     output, log_sum_exp = attend(on_device(checked), spec, policy)
@@ -163,13 +175,15 @@ def scaled_dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    attn_mask: ArrayLike | None = None,
+    attn_mask: ArrayLike | BlockMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: ArrayLike | None = None,
     enable_gqa: bool = False,
     dropout_key: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array:
     """Attention with PyTorch's arguments and layout. The kernels read that layout in place.
 
@@ -181,18 +195,31 @@ def scaled_dot_product_attention(
         query: `(..., N, T, H)`.
         key: `(..., K, S, H)`.
         value: `(..., K, S, V)`.
-        attn_mask: A boolean mask (true = attend) or a bias. Broadcasts to `(..., N, T, S)`.
+        attn_mask: A boolean mask (true = attend) or a bias, which broadcasts to `(..., N, T, S)`.
+            Or a `BlockMask`.
         dropout_p: The share of attention weights to drop.
         is_causal: Query `i` sees the keys up to `i`.
         scale: Multiplies the scores; by default `H ** -0.5`.
         enable_gqa: Allow `K` to be any divisor of `N`.
         dropout_key: The random key for dropout.
+        score_mod: As for `dot_product_attention`.
+        mask_mod: Likewise.
 
     Returns:
         `(..., N, T, V)`.
     """
     spec, checked = check_heads_first(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, dropout_key
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        dropout_key,
+        score_mod,
+        mask_mod,
     )
     return attend(on_device(checked), spec, current_policy())[0]
 

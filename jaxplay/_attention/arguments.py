@@ -1,14 +1,18 @@
 """Checks the arguments of attention."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplay._attention.block_mask import BlockMask, trace_block_mask
+from jaxplay._attention.mod_arguments import trace_mask_mod, trace_score_mod
+from jaxplay._attention.operands import FAR
 from jaxplay._attention.spec import Spec, residual_type
 from jaxplay._runtime.checks import (
     Shaped,
@@ -20,10 +24,6 @@ from jaxplay._runtime.checks import (
     require_kind,
     to_device,
 )
-
-# Positions are clamped to this, so that the sum of two fits in 32 bits.
-FAR = 2**30 - 1
-
 
 Array = TypeVar("Array", bound=Shaped, covariant=True)
 
@@ -45,6 +45,7 @@ class Checked(NamedTuple, Generic[Array]):
     offset: Array | None = None
     segments: tuple[Array, Array] | None = None
     dropout_key: Array | None = None
+    mod_arrays: dict[str, list[Array]] | None = None  # Those of each of the spec's mods.
 
 
 def on_device(checked: Checked[Shaped]) -> Checked[jax.Array]:
@@ -77,6 +78,8 @@ def check(
     sinks: object = None,
     dropout_rate: object = 0.0,
     dropout_key: object = None,
+    score_mod: object = None,
+    mask_mod: object = None,
 ) -> tuple[Spec, Checked[Shaped]]:
     """Checks the arguments of `dot_product_attention`, from shapes and types alone."""
     query, key, value = _check_inputs(query, key, value, heads_first=False)
@@ -98,6 +101,7 @@ def check(
     if isinstance(right, np.ndarray):
         highest, right = 0 if causal else int(right), None
 
+    blocks, mask = ({"mask": mask}, None) if isinstance(mask, BlockMask) else ({}, mask)
     checked = Checked(
         query,
         key,
@@ -125,7 +129,7 @@ def check(
         soft_cap=cap,
         dropout_rate=rate,
     )
-    return spec, checked
+    return _with_mods(spec, checked, sizes, score_mod, mask_mod, blocks)
 
 
 def check_heads_first(
@@ -138,6 +142,8 @@ def check_heads_first(
     scale: object,
     enable_gqa: object,
     dropout_key: object,
+    score_mod: object = None,
+    mask_mod: object = None,
 ) -> tuple[Spec, Checked[Shaped]]:
     """Checks the arguments of `scaled_dot_product_attention`."""
     query, key, value = _check_inputs(query, key, value, heads_first=True)
@@ -154,15 +160,42 @@ def check_heads_first(
     constant_scale, scale = _check_scale(scale, query)
     rate = _check_rate("dropout_p", dropout_p)
 
-    bias = mask = None
-    if attn_mask is not None and as_shaped("attn_mask", attn_mask).dtype == bool:
+    bias, mask, blocks = None, None, {}
+    if isinstance(attn_mask, BlockMask):
+        blocks = {"attn_mask": attn_mask}
+    elif attn_mask is not None and as_shaped("attn_mask", attn_mask).dtype == bool:
         mask = _check_scores("attn_mask", attn_mask, np.bool_, "boolean", sizes)
     else:
         bias = _check_scores("attn_mask", attn_mask, jnp.floating, "boolean or floating", sizes)
     dropout_key = _check_key(dropout_key) if rate else None
     checked = Checked(query, key, value, bias, mask, scale, dropout_key=dropout_key)
     bounds = (None, 0 if causal else None)
-    return Spec(constant_scale, bounds, dropout_rate=rate, heads_first=True), checked
+    spec = Spec(constant_scale, bounds, dropout_rate=rate, heads_first=True)
+    return _with_mods(spec, checked, sizes, score_mod, mask_mod, blocks)
+
+
+def _with_mods(
+    spec: Spec,
+    checked: Checked[Shaped],
+    sizes: _Sizes,
+    score_mod: object,
+    mask_mod: object,
+    blocks: dict[str, BlockMask],
+) -> tuple[Spec, Checked[Shaped]]:
+    """`blocks` has any `BlockMask`, under its argument's name."""
+    scores = (*sizes.batch, *sizes[1:])
+    traced = {}
+    for name, mask in blocks.items():
+        traced["block_mask"] = trace_block_mask(name, mask, scores)
+    if score_mod is not None:
+        traced["score_mod"] = trace_score_mod(score_mod, residual_type(checked.query.dtype))
+    if mask_mod is not None:
+        traced["mask_mod"] = trace_mask_mod(mask_mod)
+    if not traced:
+        return spec, checked
+    mods: dict[str, Any] = {name: function for name, (function, _) in traced.items()}
+    arrays = {name: own for name, (_, own) in traced.items()}
+    return dataclasses.replace(spec, **mods), checked._replace(mod_arrays=arrays)
 
 
 def _check_inputs(query: object, key: object, value: object, heads_first: bool) -> list[Shaped]:

@@ -1,11 +1,14 @@
 """Brings checked arguments into the one form that the primitives take."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxplay._attention.arguments import FAR, Checked
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.arguments import Checked
+from jaxplay._attention.operands import FAR, Operands
 from jaxplay._attention.spec import Spec, residual_type
 
 
@@ -38,7 +41,34 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
         query_segments=with_rank(query_segments, 1),
         key_segments=with_rank(key_segments, 1),
         seeds=seeds,
+        **(_for_mods(x, tuple(batch), heads) if spec.mods else {}),
     )
+
+
+def _for_mods(x: Checked[jax.Array], batch: tuple[int, ...], heads: int) -> dict[str, jax.Array]:
+    def shared(array: jax.Array) -> jax.Array:
+        return jnp.expand_dims(array, range(len(batch)))
+
+    operands = {
+        "mod_batch": jnp.arange(math.prod(batch), dtype=np.int32).reshape(batch),
+        "mod_head": shared(jnp.arange(heads, dtype=np.int32)),
+    }
+    if x.offset is not None:
+        offset = _clamped(x.offset)
+        operands["mod_offset"] = jnp.expand_dims(offset, range(len(batch) - offset.ndim))
+    for mod, arrays in (x.mod_arrays or {}).items():
+        for number, array in enumerate(arrays):
+            has_gradient = mod == "score_mod"
+            operands[f"{mod}.{number}"] = shared(
+                array if has_gradient else lax.stop_gradient(array)
+            )
+    return operands
+
+
+def _clamped(positions: jax.Array) -> jax.Array:
+    limits = jnp.iinfo(positions.dtype)
+    within = jnp.clip(positions, max(-FAR, limits.min), min(FAR, limits.max)).astype(np.int32)
+    return within[0] if within.shape == (1,) else within
 
 
 def _to_length_first(*arrays: jax.Array) -> list[jax.Array]:
@@ -67,9 +97,7 @@ def _band(spec: Spec, x: Checked[jax.Array], queries: int, keys: int) -> jax.Arr
     def clamped(array: jax.Array | None, default: int) -> jax.Array:
         if array is None:
             return jnp.full(shape, default, np.int32)
-        limits = jnp.iinfo(array.dtype)
-        array = jnp.clip(array, max(-FAR, limits.min), min(FAR, limits.max)).astype(np.int32)
-        return jnp.broadcast_to(array[0] if array.shape == (1,) else array, shape)
+        return jnp.broadcast_to(_clamped(array), shape)
 
     offset = clamped(x.offset, 0)
     least, most = spec.bounds

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._attention import select
-from jaxplay._attention.arguments import FAR
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.lowering.mods.intervals import FULL
+from jaxplay._attention.operands import FAR, Operands
 from jaxplay._attention.spec import Spec
 from jaxplay._explain import predict
 from jaxplay._explain.operations import Facts, reasons_against
@@ -53,9 +53,15 @@ def _scores(spec: Spec, queries: int, keys: int) -> int:
 
 
 def sample(eqn: Equation, index: int) -> jax.Array | None:
-    """The band is timed at full lengths, within the call's constant bounds."""
+    """The band is timed at full lengths, within the call's constant bounds, and a BlockMask
+    as if it hid nothing."""
     x = _operands(eqn)
-    if x.names[index : index + 1] != ("band",):
+    name = x.names[index] if index < len(x) else None
+    if name in ("mod_batch", "mod_head"):
+        return jnp.arange(x[name].size, dtype=np.int32).reshape(x[name].shape)
+    if name == "block_mask.0":
+        return jnp.full(x[name].shape, FULL, np.uint8)
+    if name != "band":
         return None
     lowest, highest = eqn.params["spec"].bounds
     bounds = [-FAR if lowest is None else lowest, FAR if highest is None else highest]

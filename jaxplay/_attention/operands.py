@@ -11,6 +11,8 @@ from jaxplay._runtime.operands import NamedArrays
 from jaxplay._runtime.partition import Labels
 
 MAIN = ("query", "key", "value")
+# Positions are clamped to this, so that the sum of two fits in 32 bits.
+FAR = 2**30 - 1
 
 # The axes that follow the batch axes. Work is split along the batch and along "heads".
 _AXES: dict[str, Labels] = {
@@ -25,12 +27,20 @@ _AXES: dict[str, Labels] = {
     "query_segments": (None,),  # (T,)
     "key_segments": (None,),  # (S,)
     "seeds": ("heads", None),  # (N, 2)
+    # What the mods are told. As operands, they stay right under `vmap` and sharding.
+    "mod_batch": (),
+    "mod_head": ("heads",),
+    "mod_offset": (),
     "output": (None, "heads", None),  # (T, N, V)
     "output_gradient": (None, "heads", None),
     "log_sum_exp": (None, "heads"),  # (T, N)
     "log_sum_exp_gradient": (None, "heads"),
     "remainder": (None, "heads"),
 }
+
+
+def is_for_mods(name: str) -> bool:
+    return name.startswith("mod_") or "." in name
 
 
 def labels(name: str, rank: int, batch_rank: int) -> Labels:

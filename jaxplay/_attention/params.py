@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from jaxplay._attention import select
 from jaxplay._attention.arguments import Checked, check, check_heads_first
+from jaxplay._attention.block_mask import BlockMask
 from jaxplay._attention.convert import to_operands
+from jaxplay._attention.mod_arguments import MaskMod, ScoreMod
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Spec
 from jaxplay._runtime.checks import Described, Shaped
@@ -31,13 +33,26 @@ class SDPAParams:
         query: Described,
         key: Described,
         value: Described,
-        attn_mask: Described | None = None,
+        attn_mask: Described | BlockMask | None = None,
         dropout: float = 0.0,
         is_causal: bool = False,
         enable_gqa: bool = False,
+        *,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
     ) -> None:
         spec, checked = check_heads_first(
-            query, key, value, attn_mask, dropout, is_causal, None, enable_gqa, _ANY_KEY
+            query,
+            key,
+            value,
+            attn_mask,
+            dropout,
+            is_causal,
+            None,
+            enable_gqa,
+            _ANY_KEY,
+            score_mod,
+            mask_mod,
         )
         self._describe(spec, checked, None, False)
         self.enable_gqa = bool(enable_gqa)
@@ -45,7 +60,7 @@ class SDPAParams:
     @classmethod
     def of(
         cls,
-        *arguments: Described | None,
+        *arguments: Described | BlockMask | None,
         implementation: str | None = None,
         return_residual: bool = False,
         precision: jax.lax.PrecisionLike = None,

@@ -41,6 +41,7 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     is_exact = policy.arithmetic.is_true_float32(dtype)
     # The kernels skip hidden tiles, which a causal mask makes half of all. XLA works through them.
     is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
+    is_dense &= not spec.mods
     visible = 1 if spec.bounds[1] is None else 0.5
     is_wide = visible * (sizes.head_size + sizes.value_size) / 2 * dtype.itemsize >= _WIDE_BYTES
     # With few rows or columns the time goes to memory, and the fused kernel moves least.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxplay._attention import rules
 from jaxplay._attention.backends import cudnn, efficient, flash, math
-from jaxplay._attention.operands import MAIN, Operands
+from jaxplay._attention.operands import MAIN, Operands, is_for_mods
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import missing_tools
 from jaxplay._runtime.features import TRAINING, Pass, options_in_use
@@ -22,6 +22,7 @@ _PHRASES = {
     "scale": "a traced scale",
     "query_segments": "segment_ids",
     "key_segments": "segment_ids",
+    "block_mask": "a BlockMask",
     "seeds": "dropout",
     "dropout_rate": "dropout",
     "soft_cap": "a soft cap",
@@ -33,7 +34,8 @@ _PHRASES = {
 
 def features(policy: Policy, spec: Spec, x: Operands) -> list[str]:
     """The names of the side operands, and of the options that are in use."""
-    sides = [name for name in x if name not in MAIN]
+    # The operands of mods come with the mods, which are options.
+    sides = [name for name in x if name not in MAIN and not is_for_mods(name)]
     return sides + options_in_use(spec) + options_in_use(policy)
 
 

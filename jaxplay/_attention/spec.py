@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxplay._codegen.function import ScalarFunction
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.device import Device
 
@@ -22,6 +23,15 @@ class Spec:
     dropout_rate: float = 0.0
     heads_first: bool = False  # The caller's arrays are (..., N, T, H) in memory.
     shared_dropout: bool = False  # One dropout mask serves every example and head.
+    # The arrays of each are operands, called "score_mod.0" and so on.
+    score_mod: ScalarFunction | None = None
+    mask_mod: ScalarFunction | None = None
+    block_mask: ScalarFunction | None = None
+
+    @property
+    def mods(self) -> dict[str, ScalarFunction]:
+        every = {name: getattr(self, name) for name in ("score_mod", "mask_mod", "block_mask")}
+        return {name: mod for name, mod in every.items() if mod is not None}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,3 +119,12 @@ def as_hashable(value: object) -> Any:
     if isinstance(value, jax.lax.ConvDimensionNumbers):
         return jax.lax.ConvDimensionNumbers(*map(as_hashable, value))
     return tuple(map(as_hashable, value)) if isinstance(value, tuple | list) else value
+
+
+def as_count(name: str, value: object, least: int = 1) -> int:
+    """A size that is known while tracing."""
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer, and not traced; got {value!r}")
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2^31; got {value}")
+    return int(value)

@@ -36,7 +36,7 @@ def known_capabilities() -> frozenset[tuple[int, int]]:
 @functools.lru_cache(maxsize=512)
 def cubin(kernel: Kernel, compute_capability: tuple[int, int]) -> bytes:
     """The kernel's machine code, from memory or disk if it has been compiled before."""
-    sources = headers_digest(kernel.header), kernel.source()
+    sources = headers_digest(*kernel.includes), kernel.source()
     key = (nvrtc_version(), _options(compute_capability), sources)
 
     def build() -> bytes:

@@ -20,7 +20,16 @@ _ELEMENT_TYPES = {
     "int64": "i64",
 }
 
-Setting = bool | int | np.integer | np.bool_ | np.dtype
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The generated members of a struct, and the header that they need."""
+
+    text: str
+    header: str | None = None
+
+
+Setting = bool | int | np.integer | np.bool_ | np.dtype | Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +61,11 @@ class Kernel:
     fields: tuple[Field, ...] = ()
     argument_bytes: int = 0
 
+    @property
+    def includes(self) -> tuple[str, ...]:
+        generated = (each for each in settings(self.config).values() if isinstance(each, Source))
+        return (self.header, *(each.header for each in generated if each.header))
+
     def source(self) -> str:
         """The translation unit. It holds only the project's own names and numbers."""
         checks = [
@@ -65,7 +79,7 @@ class Kernel:
             ),
         ]
         lines = [
-            f'#include "{self.header}"',
+            *(f'#include "{header}"' for header in self.includes),
             "struct Config {",
             *(f"  {_declaration(name, value)};" for name, value in settings(self.config).items()),
             "};",
@@ -88,6 +102,8 @@ def settings(config: "DataclassInstance") -> dict[str, Setting]:
 
 
 def _declaration(name: str, value: Setting) -> str:
+    if isinstance(value, Source):
+        return f"struct {name} {{\n{value.text}\n}}"
     if isinstance(value, np.dtype):
         return f"using {name} = {_ELEMENT_TYPES[value.name]}"
     return f"static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)}"
@@ -116,7 +132,7 @@ def included_by(header: str) -> frozenset[str]:
 
 
 @functools.cache
-def headers_digest(header: str | None = None) -> str:
-    """Of the sources that make up `header`, or of all."""
-    names = sorted(headers() if header is None else included_by(header))
+def headers_digest(*roots: str) -> str:
+    """Of the sources that make up these headers, or with none of all."""
+    names = sorted(frozenset().union(*map(included_by, roots)) or headers())
     return hashlib.sha256(repr([(name, headers()[name]) for name in names]).encode()).hexdigest()

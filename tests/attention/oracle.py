@@ -12,6 +12,14 @@ from tests.helpers import assert_as_accurate, normal, on_cpu, on_kernel, with_gr
 
 backends = pytest.mark.parametrize("backend", ["math", on_kernel("flash"), on_kernel("efficient")])
 kernels = pytest.mark.parametrize("backend", ["flash", "efficient"])
+ARRAY_ARGUMENTS = ("query", "key", "value", "bias", "scale", "sinks")
+
+
+def indices(shape, options):
+    """What mods are told, as arrays that broadcast to (B, N, T, S)."""
+    batch, head, query, key = np.indices(shape, np.int32, sparse=True)
+    offset = np.asarray(options.get("query_offset", 0), np.int32).reshape(-1, 1, 1, 1)
+    return [jnp.asarray(each) for each in (batch, head, query + offset, key)]
 
 
 def visibility(shape, options):
@@ -40,6 +48,9 @@ def visibility(shape, options):
         visible &= query_ids[..., None, :, None] == key_ids[..., None, None, :]
     if options.get("mask") is not None:
         visible &= options["mask"]
+    if options.get("mask_mod") is not None:
+        with on_cpu():
+            visible &= np.asarray(options["mask_mod"](*indices(shape, options)))
     return visible
 
 
@@ -63,7 +74,10 @@ def dropout_factors(shape, options):
 
 @dataclasses.dataclass
 class Formula:
-    """`inputs` are the differentiable arguments, by name."""
+    """`inputs` are the differentiable arguments, by name.
+
+    A `score_mod` among the options takes one more argument: the inputs, which it may index.
+    """
 
     inputs: dict
     options: dict
@@ -78,14 +92,15 @@ class Formula:
         self.cap = self.options.get("logits_soft_cap")
 
     def exact(self, d_output, d_residual):
-        """In NumPy's float64, with the derivatives worked by hand."""
+        """In NumPy's float64, with the derivatives worked by hand, but for a mod's."""
         x = {name: np.asarray(array, np.float64) for name, array in self.inputs.items()}
         q, d_output = x["query"].swapaxes(1, 2), d_output.astype(np.float64).swapaxes(1, 2)
         k, v = (np.repeat(x[name], self.group, axis=2).swapaxes(1, 2) for name in ("key", "value"))
         scale = x.get("scale", self.scale)
         products = q @ k.mT
         capped = self.cap * np.tanh(products * scale / self.cap) if self.cap else products * scale
-        logits = np.where(self.visible, capped + x.get("bias", 0), -np.inf)
+        changed, through_mod = self._exact_mod(capped + x.get("bias", 0), x)
+        logits = np.where(self.visible, changed, -np.inf)
         sinks = x.get("sinks", np.array([-np.inf]))[:, None, None]
         logits = np.concatenate([logits, np.broadcast_to(sinks, (*logits.shape[:-1], 1))], axis=-1)
 
@@ -98,14 +113,14 @@ class Formula:
 
         d_weights = (d_output @ v.mT) * self.factors
         delta = (weights * d_weights).sum(-1, keepdims=True) - d_residual.swapaxes(1, 2)[..., None]
-        d_logits = weights * (d_weights - delta)
+        d_logits, of_captures = through_mod(weights * (d_weights - delta))
         d_scores = d_logits * (1 - (capped / self.cap) ** 2) if self.cap else d_logits
 
         def per_key_head(array):
             batch, _, keys, size = array.shape
             return array.reshape(batch, -1, self.group, keys, size).sum(2).swapaxes(1, 2)
 
-        gradients = {
+        gradients = of_captures | {
             "query": scale * (d_scores @ k).swapaxes(1, 2),
             "key": scale * per_key_head(d_scores.mT @ q),
             "value": per_key_head((weights * self.factors).mT @ d_output),
@@ -115,6 +130,24 @@ class Formula:
         }
         output = ((weights * self.factors) @ v).swapaxes(1, 2)
         return [output, residual.swapaxes(1, 2), *(gradients[name] for name in x)]
+
+    def _exact_mod(self, logits, x):
+        if "score_mod" not in self.options:
+            return logits, lambda gradient: (gradient, {})
+        with on_cpu(), jax.enable_x64():
+            changed, pull_back = jax.vjp(self._changed, logits, jax.tree.map(jnp.asarray, x))
+
+        def through_mod(gradient):
+            with on_cpu(), jax.enable_x64():
+                return jax.tree.map(np.asarray, pull_back(gradient))
+
+        return np.asarray(changed), through_mod
+
+    def _changed(self, logits, x):
+        is_hidden = jnp.isneginf(logits)
+        scores = jnp.where(is_hidden, 0, logits).astype(jnp.promote_types(logits.dtype, "f4"))
+        changed = self.options["score_mod"](scores, *indices(logits.shape, self.options), x)
+        return jnp.where(is_hidden, -jnp.inf, changed).astype(logits.dtype)
 
     def errors(self, backend, precision):
         """The relative errors of the output and of each gradient."""
@@ -141,6 +174,8 @@ class Formula:
             logits = self.cap * jnp.tanh(logits / self.cap)
         if "bias" in x:
             logits += jnp.broadcast_to(x["bias"], logits.shape).astype(dtype)
+        if "score_mod" in self.options:
+            logits = self._changed(logits, x)
         visible = self.visible & ~jnp.isneginf(logits)
         if "sinks" in x:
             column = jnp.broadcast_to(x["sinks"][:, None, None], (*logits.shape[:-1], 1))
@@ -175,8 +210,12 @@ def check_contract(backend, inputs, options, residual=True):
     d_residual = normal([rows], np.float32, seed=2)[0] * residual
 
     def attend(*arrays):
+        x = dict(zip(inputs, arrays))
+        arguments = {name: x[name] for name in x if name in ARRAY_ARGUMENTS} | options
+        if "score_mod" in options:
+            arguments["score_mod"] = lambda *scalars: options["score_mod"](*scalars, x)
         return jaxplay.dot_product_attention(
-            **dict(zip(inputs, arrays)), **options, implementation=backend, return_residual=residual
+            **arguments, implementation=backend, return_residual=residual
         )
 
     got = with_gradients(attend, inputs.values(), (d_output, d_residual) if residual else d_output)

@@ -11,9 +11,11 @@ from tests.attention.oracle import dropout_factors, visibility
 from tests.drawn.case import Case, as_multiplied, twice
 
 _LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
-_MASKS = ("mask", "segment_ids", "query_offset", *_LENGTHS)  # `plain` takes each as a dense mask.
-_OPTIONS = (*_MASKS, "bias", "sinks", "scale", "dropout_key", "causal", "window", "cap")
-_DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+# `plain` takes each as a dense mask. "reach" is what a mask_mod captures, and "table" a score_mod.
+_MASKS = ("mask", "segment_ids", "query_offset", *_LENGTHS, "reach", "blocks")
+_OPTIONS = (*_MASKS, "bias", "sinks", "scale", "table", "dropout_key", "causal", "window", "cap")
+_DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "table")
+_BLOCK = (48, 32)
 
 
 def draw(family, own):
@@ -24,6 +26,10 @@ def draw(family, own):
     backend = family.pick(None, "efficient", *["flash", "flash"] * fits_flash)
     precision = family.pick(None, "highest")
     chosen = set(family.some(_OPTIONS, family.integers(0, 5)))
+    if chosen & {"reach", "table"}:  # `plain` would need the offset as a number.
+        chosen.discard("query_offset")
+    if "blocks" in chosen:
+        chosen.discard("mask")
     hardness = own.pick(None, None, "large logits", "shared offset", "hidden maximum")
 
     batch, queries, keys = own.size(3), own.size(280), own.size(400)
@@ -53,6 +59,14 @@ def draw(family, own):
         key = own.integers(0, 2**31 - 1, 2).astype(np.uint32)
         return key, dropout_factors(scores, settings | {"dropout_key": key}).astype(np.float32)
 
+    def reach():
+        distances = own.integers(0, keys, batch)
+        return distances, visibility(scores, {"mask_mod": functools.partial(_within, distances)})
+
+    def blocks():
+        flags = own.chance(0.5, (heads, -(-queries // _BLOCK[0]), -(-keys // _BLOCK[1])))
+        return flags, np.kron(flags, np.ones(_BLOCK, bool))[None, :, :queries, :keys]
+
     def broadcasting():
         return (*(own.pick(1, size) for size in scores[:3]), keys)
 
@@ -67,6 +81,9 @@ def draw(family, own):
         "bias": lambda: twice(own.normal(bias_shape, bias_dtype)),
         "sinks": lambda: twice(own.normal(heads, np.float32, spread)),
         "scale": lambda: twice(own.normal((), np.float32, size**-0.5 / 4, size**-0.5)),
+        "table": lambda: twice(own.normal((heads, 16), np.float32)),
+        "reach": reach,
+        "blocks": blocks,
         "dropout_key": dropout_key,
         "mask": lambda: hiding("mask", own.chance(0.7, mask_shape) & ~hidden),
         "query_seq_lengths": lambda: hiding(_LENGTHS[0], own.integers(0, queries, batch)),
@@ -85,10 +102,28 @@ def draw(family, own):
         dtype,
         operands,
         [name for name in operands if name in _DIFFERENTIABLE],
-        functools.partial(jaxplay.dot_product_attention, **settings),
+        functools.partial(_ours, **settings),
         functools.partial(_plain, band, settings.get("logits_soft_cap"), precision),
         [dict.fromkeys(_DIFFERENTIABLE[:3], axis) for axis in (0, 2)] + [{"query": 2}],
     )
+
+
+def _within(reach, batch, head, query, key):
+    return (jnp.abs(query - key) <= jnp.asarray(reach)[batch]) | (key == head)
+
+
+def _relative(table, score, batch, head, query, key):
+    return score * (1 + table[head, 0] / 8) + table[head, (key - query) // 3 % 16]
+
+
+def _ours(table=None, reach=None, blocks=None, **arguments):
+    if table is not None:
+        arguments["score_mod"] = functools.partial(_relative, table)
+    if reach is not None:
+        arguments["mask_mod"] = functools.partial(_within, reach)
+    if blocks is not None:
+        arguments["mask"] = jaxplay.BlockMask.from_blocks(blocks, _BLOCK)
+    return jaxplay.dot_product_attention(**arguments)
 
 
 def _plain(band, cap, precision, x):
@@ -101,6 +136,8 @@ def _plain(band, cap, precision, x):
         logits = cap * jnp.tanh(logits / cap)
     if "bias" in x:
         logits += x["bias"].astype(dtype)
+    if "table" in x:
+        logits = _relative(x["table"], logits, *np.indices(logits.shape, sparse=True)).astype(dtype)
     visible = functools.reduce(jnp.logical_and, (x[name] for name in _MASKS if name in x), band)
     logits = jnp.where(visible, logits, -jnp.inf)
     # A last column holds the sink. With none, it takes the weight of a row that sees nothing.

@@ -76,7 +76,7 @@ def machine():
 
 @functools.cache
 def _compile_kernel(kernel, compute_capability):
-    own_sources = headers_digest(kernel.header if kernel.header in headers() else None)
+    own_sources = headers_digest(*kernel.includes if kernel.header in headers() else ())
     key = own_sources, _digest(*HERE.glob("*.h"), *HERE.rglob("*.cuh"))
     # Hidden symbols keep the variants of one template apart.
     flags = ["-O1", "-march=native", "-fvisibility=hidden", "-x", "c++", "-"]

@@ -2,7 +2,7 @@
 // belongs here, for every kernel.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "attention/mod_gradients.cuh"
 
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
@@ -13,6 +13,8 @@ struct ScoreDerivative {
   // float16 holds a slope well enough for 16-bit inputs, in half the registers.
   static constexpr bool kPacked = sizeof(typename Config::Element) == 2;
   If<Config::has_soft_cap, u32[kPacked ? N / 4 : N / 2]> cap_slopes;
+  // What the mod took. The compiler drops it unless a derivative depends on it.
+  If<Config::has_score_mod, Fragment<N>> mod_inputs;
 
   // 1 - tanh^2. It is never NaN, which a weight of zero would not remove.
   DEVICE void keep_soft_cap(const Fragment<N>& tanh) {
@@ -26,7 +28,16 @@ struct ScoreDerivative {
     }
   }
 
-  DEVICE void apply(Fragment<N>& gradients) const {
+  // Back through the score_mod, whose captured arrays get their share on the way.
+  template <class Patch>
+  DEVICE void through_mod(Fragment<N>& gradients, const Patch& patch) const {
+    if constexpr (Config::has_score_mod) {
+      add_mod_gradients(typename Config::Mods::Sites{}, patch, mod_inputs, gradients);
+      gradients = evaluate<typename Config::Mods::ScoreGradient>(patch, mod_inputs, gradients);
+    }
+  }
+
+  DEVICE void through_soft_cap(Fragment<N>& gradients) const {
     if constexpr (Config::has_soft_cap) {
       UNROLL for (int i = 0; i < gradients.kSize; ++i) {
         gradients[i] *=
@@ -40,20 +51,21 @@ struct ScoreDerivative {
 template <class Config>
 struct ScoreChanges {
   // Whether `apply` leaves the logits themselves, in natural-log units, and a factor of 1.
-  static constexpr bool kGivesLogits = Config::has_bias;
-  // Whether it can hide a score by making it -inf. Any tile may then hold hidden scores, and a NaN
-  // among them needs repair, because NaN - inf is NaN.
-  static constexpr bool kCanHide = Config::has_bias;
+  static constexpr bool kGivesLogits = Config::has_bias || Config::has_score_mod;
+  // Whether it can hide a score by making it -inf. Any tile may then hold hidden scores.
+  static constexpr bool kCanHide = Config::has_bias || Config::has_score_mod;
+  // Whether a hidden score may be left as NaN, because NaN - inf is NaN, and then needs repair.
+  static constexpr bool kLeavesNans = Config::has_bias && !Config::has_score_mod;
 
   float soft_cap, inverse_soft_cap;
 
-  // logit = cap * tanh(scale * score / cap) + bias
+  // logit = score_mod(cap * tanh(scale * score / cap) + bias)
   //
   // Changes the scores in place and returns a positive factor. Their product is the logit. The
   // factor is left out because the exponential's multiply-add applies it for free. `bias` is a
   // BiasPatch if the call has one, and `derivative` a ScoreDerivative in the backward.
-  template <int N, class Bias, class Derivative = Nothing>
-  DEVICE float apply(Fragment<N>& scores, float scale, const Bias& bias,
+  template <int N, class Patch, class Bias, class Derivative = Nothing>
+  DEVICE float apply(Fragment<N>& scores, const Patch& patch, float scale, const Bias& bias,
                      Derivative* derivative = nullptr) const {
     if constexpr (Config::has_soft_cap) {
       const float inner = scale * inverse_soft_cap;
@@ -66,10 +78,15 @@ struct ScoreChanges {
     }
     if constexpr (Config::has_bias) {
       bias.add_to(scores, scale);
-      return 1;
+    } else {
+      if (!kGivesLogits && (Config::has_soft_cap || scale > 0)) return scale;
+      scores.scale(scale);
     }
-    if (!kGivesLogits && (Config::has_soft_cap || scale > 0)) return scale;
-    scores.scale(scale);
+    if constexpr (Config::has_score_mod) {
+      if constexpr (!is_same<Derivative, Nothing>) derivative->mod_inputs = scores;
+      scores = evaluate<typename Config::Mods::Score>(patch, scores, scores);
+      if constexpr (Config::has_bias) bias.hide_nans(scores);  // Whatever the mod made of -inf.
+    }
     return 1;
   }
 };

@@ -71,5 +71,8 @@ DEVICE void apply_masks(Fragment<N>& scores, const Patch& patch, int flags, GetB
   if (flags & Step::kCrossesArrays) {
     if constexpr (Patch::Config::has_mask) hide_by_mask(scores, patch);
     if constexpr (Patch::Config::has_segments) hide_other_segments(scores, patch);
+    if constexpr (Patch::Config::has_mask_mod) {
+      scores = evaluate<typename Patch::Config::Mods::Mask>(patch, scores, scores);
+    }
   }
 }

@@ -48,7 +48,7 @@ struct Matrices {
   }
 };
 
-// What the mask and the segment ids leave of 32 tiles in a row, a bit each.
+// What the masks and the segment ids leave of 32 tiles in a row, a bit each.
 struct alignas(8) TileStates {
   u32 any_visible, any_hidden;
 };
@@ -67,7 +67,11 @@ struct Problem {
   Matrices<u32> mask;                    // A bit per column.
   Matrices<typename Config::Segment> row_segments, column_segments;
   Matrices<TileStates> tile_states;
+  // If Config::by_work: each head's tiles of rows, longest first, and how many of them are heavy.
+  Matrices<int> order;
+  Global<int> heavy_tiles;
   Matrices<float> bias_gradient;
+  ModOperands<Config> mods;
   ScoreChanges<Config> score_changes;
   u32 dropout_threshold;
   float dropout_gain;
@@ -76,6 +80,13 @@ struct Problem {
   int queries, keys;
   int heads;
   int group;  // Query heads per key head.
+
+  // Which tile of rows has this rank, among `count`. Under a causal mask the last queries see the
+  // most keys, and the first keys the most queries.
+  DEVICE int tile_of_rank(int batch, int head, int rank, int count) const {
+    if constexpr (Config::by_work) return order.load(order.row_start(batch, head, 0), rank);
+    return Config::rows_are_keys ? rank : count - 1 - rank;
+  }
 
   // In an array of (batch, head, query).
   DEVICE i64 query_index(int batch, Row row) const {

@@ -1,7 +1,7 @@
 // The tile scheduler: the order in which blocks take tiles.
 #pragma once
 
-#include "ptx/ptx.cuh"
+#include "attention/problem.cuh"
 
 struct TileIndex {
   int batch, head;
@@ -38,6 +38,31 @@ struct Schedule {
     int rank = tile - section * section_tiles.value;
     int outer =
         section * section_heads.value + (last ? last_section_heads : section_heads).divmod(rank);
+    return in_batch(outer, rank);
+  }
+
+  // Each head's first `heavy` ranks go before all sections, because a late start would leave them
+  // running alone.
+  DEVICE TileIndex locate(int tile, int heavy) const {
+    const int heads = last_section * section_heads.value + last_section_heads.value;
+    if (tile < heavy * heads) return in_batch(tile % heads, tile / heads);
+    const int per_section = section_tiles.value - heavy * section_heads.value;
+    const int section = imin((tile - heavy * heads) / per_section, last_section);
+    // Where it would be if the heavy ones had stayed at the front of their sections.
+    const int later_heads =
+        section == last_section ? 0 : heads - (section + 1) * section_heads.value;
+    return locate(tile - heavy * later_heads);
+  }
+
+  // A tile of rows has so many `ranks`, one for each block that shares it.
+  template <class Config>
+  DEVICE TileIndex locate(int tile, const Problem<Config>& problem, int ranks = 1) const {
+    if constexpr (Config::by_work) return locate(tile, problem.heavy_tiles.load(0) * ranks);
+    return locate(tile);
+  }
+
+ private:
+  DEVICE TileIndex in_batch(int outer, int rank) const {
     const int within = inner.divmod(outer);
     return batch_inner ? TileIndex{within, outer, rank} : TileIndex{outer, within, rank};
   }

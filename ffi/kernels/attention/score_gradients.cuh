@@ -61,9 +61,9 @@ struct ScoreGradients {
   static constexpr bool kCanOverflow = !is_same<typename Config::Element, Float16>;  // dP can.
 
   template <class Bias>
-  DEVICE float make_logits(const Problem<Config>& problem, float scale, const Bias& bias) {
-    const float factor = problem.score_changes.apply(scores, scale, bias, &derivative);
-    if constexpr (kCanHide) {
+  DEVICE float make_logits(const Patch<Config>& patch, float scale, const Bias& bias) {
+    const float factor = patch.problem.score_changes.apply(scores, patch, scale, bias, &derivative);
+    if constexpr (ScoreChanges<Config>::kLeavesNans) {
       const float sum = probe(scores);
       if (ballot(sum != sum)) bias.hide_nans(scores);
     }
@@ -109,8 +109,9 @@ struct ScoreGradients {
         gradients[i] = scores[i] * (gradients[i] - statistics(i, Statistics::kDelta));
       }
     }
+    derivative.through_mod(gradients, patch);
     if constexpr (Config::bias_gradient) add_bias_gradient(gradients, patch);
-    derivative.apply(gradients);
+    derivative.through_soft_cap(gradients);
   }
 
  private:

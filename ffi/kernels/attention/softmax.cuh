@@ -70,7 +70,7 @@ struct Softmax {
     if (!ballot(unusual)) return false;
 
     // The rest runs only for a warp that has met a new maximum, a huge one, or a NaN.
-    if constexpr (ScoreChanges<Config>::kCanHide) {
+    if constexpr (ScoreChanges<Config>::kLeavesNans) {
       if (ballot(largest.at[0] != largest.at[0] || largest.at[1] != largest.at[1])) {
         bias.hide_nans(scores);
         largest = own_largest(scores, factor);

@@ -3,7 +3,7 @@
 
 #include "attention/problem.cuh"
 
-// One iteration of a mainloop. A tile that crosses the band, or that the mask or the segment ids
+// One iteration of a mainloop. A tile that crosses the band, or that a mask or the segment ids
 // hide in part, needs its scores masked.
 struct alignas(8) Step {
   static constexpr int kCrossesBand = 1, kCrossesArrays = 2, kFirst = 4, kLast = 8;
@@ -20,7 +20,8 @@ struct Split {
 // the L2 cache. There is always one step, if only to give zeros.
 template <class Config, int WIDTH>
 struct TileIterator {
-  static constexpr bool kHasArrays = Config::has_mask || Config::has_segments;
+  static constexpr bool kHasArrays =
+      Config::has_mask || Config::has_segments || Config::has_mask_mod;
 
   const Matrices<TileStates>& states;
   Band band;

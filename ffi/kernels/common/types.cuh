@@ -1,6 +1,8 @@
 // Types and integer helpers that need no instruction of their own.
 #pragma once
 
+using i8 = signed char;
+using i16 = short;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -35,6 +37,9 @@ template <bool FIRST, class A, class B>
 using Either = typename Alternatives<FIRST, A, B>::Type;
 template <bool PRESENT, class T>
 using If = Either<PRESENT, T, Nothing>;
+
+template <class...>
+struct TypeList {};
 
 // Loaded and stored in one instruction.
 template <class T, int N>

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._attention import dropout
+from jaxplay._attention.backends import math_mods
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec, residual_type
 from jaxplay._precision.rounding import rounded
@@ -19,7 +20,7 @@ from jaxplay._runtime.features import Pass, Support
 _FEATURES = frozenset(
     {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
-    | {"heads_first", "deterministic", "returns_residual"}
+    | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
 SUPPORT = Support(dict.fromkeys(Pass, _FEATURES))
 
@@ -79,15 +80,18 @@ def attention_weights(
     query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
     scores = product("...tkgh,...skh->...kgts", query, key)
     scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
-    if (visible := _visible(x, spec)) is None:
+    if (visible := _visible(x, spec)) is None and spec.score_mod is None:
         if spec.scale > 0 and spec.soft_cap is None and not {"scale", "sinks"} & set(x):
             return _plain_softmax(scores, spec.scale, wide)
         return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
 
     # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
     # both, where a weight of zero would give NaN.
-    logits = jnp.where(visible, _logits(jnp.where(visible, scores, 0), x, spec), -jnp.inf)
-    weights, log_sum_exp = _softmax(logits, x.get("sinks"), wide)
+    logits = _logits(scores if visible is None else jnp.where(visible, scores, 0), x, spec)
+    if visible is None or spec.score_mod is not None:
+        changed, visible = math_mods.changed_scores(logits, visible, x, spec)
+        logits = narrow(changed, logits.dtype)
+    weights, log_sum_exp = _softmax(jnp.where(visible, logits, -jnp.inf), x.get("sinks"), wide)
     return jnp.where(weights == 0, 0, weights), log_sum_exp
 
 
@@ -169,7 +173,7 @@ def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
 def _visible(x: Operands, spec: Spec) -> jax.Array | None:
     shape = (*[1] * (x.query.ndim - 2), x.sizes.queries, x.sizes.keys)
     query, key = (lax.broadcasted_iota(np.int32, shape, len(shape) + axis) for axis in (-2, -1))
-    masks = []
+    masks = math_mods.masks(x, spec)
     if "band" in x:
         queries, keys, lowest, highest = (x["band"][..., i, None, None, None] for i in range(4))
         masks += [query < queries, key < keys, key - query >= lowest, key - query <= highest]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxplay._attention.lowering import bias_gradient, positions
 from jaxplay._attention.lowering.backward_splits import Splits
 from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.mods.kernel import has_bias_site
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.problem import problem
 from jaxplay._attention.lowering.saved import Saved
@@ -57,8 +58,9 @@ class BackwardPlan:
         self.key_gradient, self.value_gradient = map(
             self._gradient_of, (call.kv.key, call.kv.value)
         )
-        self._bias_sums = bias_gradient.zeroed_sums(call) if "bias" in active else None
-        self.options = Options.for_backward(call, bias_gradient="bias" in active)
+        sums_bias = "bias" in active and not has_bias_site(call.x, call.spec)
+        self._bias_sums = bias_gradient.zeroed_sums(call) if sums_bias else None
+        self.options = Options.for_backward(call, bias_gradient=sums_bias)
 
         planes = sizes.batch * sizes.heads
         self._statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
@@ -156,11 +158,13 @@ class BackwardPlan:
 
     def call(self, target: str) -> Operands:
         wanted = [self.query_gradient, self.key_gradient, self.value_gradient]
-        wanted += [] if self._bias_sums is None else [self._bias_sums]
-        query, key, value, *bias = self._call.plan.call(target, *wanted)
-        of_bias = bias_gradient.from_sums(bias[0], self._call.x["bias"]) if bias else None
+        mods = self._call.mods
+        wanted += mods.buffers + ([] if self._bias_sums is None else [self._bias_sums])
+        query, key, value, *sums = self._call.plan.call(target, *wanted)
         result = Operands(query=query, key=self._sum_shares(key), value=self._sum_shares(value))
-        return result.replace(bias=of_bias)
+        if self._bias_sums is not None:
+            result = result.replace(bias=bias_gradient.from_sums(sums.pop(), self._call.x["bias"]))
+        return result.replace(**mods.gradients(sums))
 
     def _sum_shares(self, gradient: jax.Array) -> jax.Array:
         if self._splits.shares == 1:

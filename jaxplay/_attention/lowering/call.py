@@ -1,10 +1,13 @@
 """One call on its way to a launch plan: its sizes, and the buffers that every kernel takes."""
 
+from collections.abc import Collection
+
 import jax
 import numpy as np
 
 from jaxplay._attention.lowering import bias
 from jaxplay._attention.lowering.kv_layout import KvLayout
+from jaxplay._attention.lowering.mods.kernel import KernelMods
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.arguments import Buffer
@@ -13,14 +16,20 @@ from jaxplay._runtime.plan import LaunchPlan
 
 
 class Call:
-    def __init__(self, x: Operands, spec: Spec, policy: Policy) -> None:
+    """`active` is for the backward: the operands that need a gradient."""
+
+    def __init__(
+        self, x: Operands, spec: Spec, policy: Policy, active: Collection[str] | None = None
+    ) -> None:
         assert policy.device is not None
         self.x, self.spec, self.policy = x, spec, policy
         self.sizes, self.device = x.sizes, policy.device
         self.plan = LaunchPlan(policy.device)
-        self.has_mask_arrays = "mask" in x or "query_segments" in x
+        self.mods = KernelMods(x, spec, policy, self.plan, active)
+        self.has_mask_mod = spec.mask_mod is not None or spec.block_mask is not None
+        self.has_tile_states = "mask" in x or "query_segments" in x or self.has_mask_mod
         # Then tiles differ in how much of them is visible, and so in their cost.
-        self.is_masked = spec.bounds != (None, None) or "band" in x or self.has_mask_arrays
+        self.is_masked = spec.bounds != (None, None) or "band" in x or self.has_tile_states
 
         # XLA is asked for the caller's layout, so a transpose before the call costs nothing.
         first = len(self.sizes.batch_shape)

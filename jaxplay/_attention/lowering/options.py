@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Struct
+from jaxplay._runtime.kernel import Source
 
 # Every kernel back end has these, forward and backward.
 FEATURES = frozenset(
     {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
-    | {"heads_first", "deterministic", "returns_residual"}
+    | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
 
 
@@ -29,6 +30,12 @@ class Options:
     has_soft_cap: bool
     has_sinks: bool
     has_dropout: bool
+    has_score_mod: bool
+    has_mask_mod: bool
+    Mods: Source
+    exact_sums: bool  # Of the mods' gradients.
+    by_work: bool  # Tiles are taken in the order of `Problem.order`.
+    rows_are_keys: bool = False
     packs_heads: bool = False  # A tile's rows hold several heads.
     bias_gradient: bool = False
     queries_share_bias: bool = False  # Only with `bias_gradient`.
@@ -46,6 +53,11 @@ class Options:
             has_soft_cap=call.spec.soft_cap is not None,
             has_sinks="sinks" in x,
             has_dropout="seeds" in x,
+            has_score_mod=call.spec.score_mod is not None,
+            has_mask_mod=call.has_mask_mod,
+            Mods=call.mods.code.source,
+            exact_sums=call.mods.has_exact_sums,
+            by_work=orders_by_work(call, transposed=False),
         )
 
     @classmethod
@@ -53,6 +65,8 @@ class Options:
         return dataclasses.replace(
             cls.of(call),
             has_sinks=False,  # The log-sum-exp includes them.
+            by_work=orders_by_work(call, transposed=True),
+            rows_are_keys=True,
             bias_gradient=bias_gradient,
             queries_share_bias=bias_gradient and call.x["bias"].shape[-2] == 1,
         )
@@ -62,6 +76,11 @@ class Options:
         """The options in use that work on every score, and so need registers of their own."""
         in_use = {name for name, value in vars(self).items() if name.startswith("has_") and value}
         return in_use - {"has_sinks"}
+
+
+def orders_by_work(call: Call, transposed: bool) -> bool:
+    """A deterministic backward must start its tiles of keys in the order in which they add."""
+    return call.has_mask_mod and not (transposed and call.policy.deterministic)
 
 
 def score_changes(call: Call) -> Struct:

@@ -10,6 +10,7 @@ from jaxplay._attention import dropout
 from jaxplay._attention.backends.math import narrow
 from jaxplay._attention.lowering import options, tile_states
 from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.mods import tiles as mod_tiles
 from jaxplay._runtime.arguments import Aligned16, Buffer, Member, Struct, fast_divmod
 from jaxplay._runtime.integers import ceil_div
 
@@ -43,6 +44,7 @@ def problem(
         "bias": _matrices(call, call.bias),
         **_masks(call, height, width, transposed, sizes.group if transposed else packed_heads),
         "bias_gradient": _matrices(call, bias_gradient),
+        "mods": call.mods.struct,
         "score_changes": options.score_changes(call),
         "dropout_threshold": np.uint32(dropout.threshold(spec.dropout_rate)),
         "dropout_gain": 1 / (1 - spec.dropout_rate),
@@ -57,7 +59,7 @@ def problem(
 def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) -> Struct:
     """`heads` neighbouring heads share their tile states."""
     x, states = call.x, []
-    bits = row_ids = column_ids = packed_states = None
+    bits = row_ids = column_ids = packed_states = order = heavy = None
     if "mask" in x:
         bits = tile_states.to_bits(jnp.swapaxes(x["mask"], -1, -2) if transposed else x["mask"])
         states.append(tile_states.of_mask(bits, heads, height, width))
@@ -69,14 +71,22 @@ def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) ->
         row_ids = rows[..., None, None, :]
         whole_tiles = tile_states.in_blocks(columns, -1, width)
         column_ids = whole_tiles.reshape(*columns.shape[:-1], 1, 1, -1)
+    if call.has_mask_mod:
+        states.append(mod_tiles.of_mods(call, height, width, transposed, heads))
     if states:
         column_tiles = ceil_div(call.sizes.queries if transposed else call.sizes.keys, width)
-        packed_states = tile_states.combined(states, column_tiles)
+        visible, hidden = tile_states.combined(states, column_tiles)
+        # The `TileStates` of ffi/kernels/attention/problem.cuh.
+        packed_states = jnp.stack([tile_states.to_bits(each) for each in (visible, hidden)], -1)
+        if options.orders_by_work(call, transposed):
+            order, heavy = mod_tiles.longest_first(visible, from_last=not transposed)
     return {
         "mask": _matrices(call, bits),
         "row_segments": _matrices(call, row_ids),
         "column_segments": _matrices(call, column_ids),
         "tile_states": _matrices(call, packed_states),
+        "order": _matrices(call, order),
+        "heavy_tiles": None if heavy is None else call.plan.operand(heavy),
     }
 
 

@@ -36,5 +36,6 @@ class Saved(NamedTuple):
 
 # A kernel back end's `backward`. It is told which operands need a gradient, and gives the query's,
 # key's and value's. If asked, it gives the bias's in float32, not yet summed over everything that
-# shares it, and leaves a scale of zero out of the query's.
+# shares it, and leaves a scale of zero out of the query's. Those of
+# captured arrays are in float32.
 Backward = Callable[[Operands, Spec, Policy, Collection[str], Saved], Operands]

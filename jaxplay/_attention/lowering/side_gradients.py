@@ -9,9 +9,10 @@ import numpy as np
 from jaxplay._attention.backends.math import sink_logits
 from jaxplay._attention.lowering import bias_gradient
 from jaxplay._attention.lowering.call import Call
+from jaxplay._attention.lowering.mods.kernel import has_bias_site
 from jaxplay._attention.lowering.problem import per_batch
 from jaxplay._attention.lowering.saved import Backward, Saved
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import Operands, is_for_mods
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.arguments import Struct
 
@@ -26,11 +27,12 @@ def gradients(
 ) -> Operands:
     """Runs `backward`, and completes the gradient of each operand that `active` names."""
     of_bias = None
-    if "bias" in active and x["bias"].shape[-1] == 1:
+    has_own_sums = "bias" in active and not has_bias_site(x, spec)
+    if has_own_sums and x["bias"].shape[-1] == 1:
         # A bias that all keys share moves nothing but the log-sum-exp, against the sink.
         per_query = _sink_weights(x, saved) * saved.delta() + saved.residual_gradient
         of_bias = jnp.swapaxes(jnp.where(saved.sees_keys, per_query, 0), -1, -2)[..., None]
-    elif "bias" in active and policy.deterministic and bias_gradient.sharing_labels(x):
+    elif has_own_sums and policy.deterministic and bias_gradient.sharing_labels(x):
         of_bias = bias_gradient.in_fixed_order(backward, x, spec, policy, saved)
 
     asked = [name for name in active if name != "bias" or of_bias is None]
@@ -38,6 +40,9 @@ def gradients(
     if "bias" in active:
         terms = result["bias"] if of_bias is None else of_bias
         result = result.replace(bias=_sum_to(terms, x["bias"]))
+    for name in filter(is_for_mods, active):  # One that only decides branches has no sums.
+        total = result[name] if name in result else jnp.zeros_like(x[name])
+        result = result.replace(**{name: total.astype(x[name].dtype)})
     if "sinks" in active:
         terms = jnp.where(saved.sees_keys, -_sink_weights(x, saved) * saved.delta(), 0)
         per_head = jnp.where(x["sinks"] == np.inf, 0, terms.sum(-2))

@@ -53,13 +53,12 @@ def of_segments(rows: jax.Array, columns: jax.Array, height: int, width: int) ->
     return overlap, (row_least != column_most) | (column_least != row_most)
 
 
-def combined(states: list[States], column_tiles: int) -> jax.Array:
-    """(..., heads, row tiles, words, 2): the `TileStates` of ffi/kernels/attention/problem.cuh."""
+def combined(states: list[States], column_tiles: int) -> States:
+    """Of shape (..., heads, row tiles, column tiles)."""
 
     def per_column_tile(x: jax.Array) -> jax.Array:
         """Repeats a shared state, or drops those past the end."""
         return in_blocks(x, -1, column_tiles)[..., 0, :]
 
     visible, hidden = (map(per_column_tile, each) for each in zip(*states))
-    both = functools.reduce(operator.and_, visible), functools.reduce(operator.or_, hidden)
-    return jnp.stack([to_bits(each) for each in both], axis=-1)
+    return functools.reduce(operator.and_, visible), functools.reduce(operator.or_, hidden)

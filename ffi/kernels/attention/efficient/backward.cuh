@@ -89,14 +89,15 @@ struct EfficientBackward {
     const int batch = index.batch;
     const Share share = arguments.splits.share(index.head);
     const float scale = problem.scale.at(batch, 0);
-    TileIterator<Config, kQueries> steps{problem,
-                                         problem.band.at(batch, 0).transposed(),
-                                         batch,
-                                         share.key_head,
-                                         index.rank * kKeys,
-                                         kKeys,
-                                         share.queries,
-                                         arguments.splits.members};
+    TileIterator<Config, kQueries> steps{
+        problem,
+        problem.band.at(batch, 0).transposed(),
+        batch,
+        share.key_head,
+        kKeys * problem.tile_of_rank(batch, share.key_head, index.rank, 0),
+        kKeys,
+        share.queries,
+        arguments.splits.members};
     AddOrder<kWarps, false> order;
     Fragment<kOwnHead> key_gradient[kBlocks];
     Fragment<kOwnValue> value_gradient[kBlocks];
@@ -256,7 +257,7 @@ struct EfficientBackward {
       UNROLL for (int m = 0; m < kBlocks; ++m) {
         ScoreGradients<Config, kOwnQueries> tile = {scores[m], gradients[m]};
         const Patch<Config> own = patch(m, head, step.column);
-        const float factor = tile.make_logits(problem, scale, bias(m).template arrived<1>());
+        const float factor = tile.make_logits(own, scale, bias(m).template arrived<1>());
         if (tile.kCanHide || masked || shifts) {
           apply_masks(tile.scores, own, step.flags, [&] { return steps.band; });
           if (shifts) tile.shift_logits(factor, statistics);
@@ -346,6 +347,6 @@ struct EfficientBackward {
       sync_block();
       tile = uniform(ticket.load());
     }
-    Block{arguments, arguments.schedule.locate(tile)}.run();
+    Block{arguments, arguments.schedule.locate(tile, arguments.problem)}.run();
   }
 };

@@ -47,13 +47,14 @@ struct EfficientForward {
     Storage& shared = shared_storage<Storage>();
     const auto& problem = arguments.problem;
     const int height = Config::packs_heads ? arguments.tile_queries : kRows;
-    TileIndex index = arguments.schedule.locate(block_index());
+    TileIndex index = arguments.schedule.locate(
+        block_index(), problem, arguments.slices.value * arguments.split.splits.value);
     const int feature = arguments.slices.divmod(index.rank) * Config::value_size;
     const Split split = {arguments.split.splits.divmod(index.rank), arguments.split.splits.value};
     const int batch = index.batch, first_block = warp_index() * kBlocks;
     const int head = index.head * (Config::packs_heads ? problem.packed_heads.value : 1);
-    // Under a causal mask the last queries see the most keys, so they get the lowest rank.
-    const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
+    const int query = height * problem.tile_of_rank(batch, index.head, index.rank,
+                                                    ceil_div(problem.queries, height));
     const int key_head = head / problem.group;
     const float scale = problem.scale.at(batch, 0);
     TileIterator<Config, kKeys> steps(problem, problem.band.at(batch, 0), batch, index.head, query,
@@ -116,7 +117,8 @@ struct EfficientForward {
       InRegisters<Element, Config::exact, kBlocks, kKeys> weights;
       UNROLL for (int m = 0; m < kBlocks; ++m) {
         const auto bias = shared.bias[first_block + m].template arrived<1>();
-        const float factor = problem.score_changes.apply(scores[m], scale, bias);
+        const float factor =
+            problem.score_changes.apply(scores[m], patch(m, step.column), scale, bias);
         apply_masks(scores[m], patch(m, step.column), step.flags, [&] { return steps.band; });
         if (softmax[m].update_max(scores[m], factor, bias))
           output[m].scale_rows(softmax[m].rescale);

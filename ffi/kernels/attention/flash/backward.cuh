@@ -172,7 +172,7 @@ struct FlashBackward {
       wgmma_wait<1>(tile.scores);
       const float scale = shared.work.load().scale;
       const float factor =
-          tile.make_logits(arguments.problem, scale, shared.bias[warp].template arrived<0>());
+          tile.make_logits(patch(), scale, shared.bias[warp].template arrived<0>());
       if constexpr (Config::has_bias) {
         const Visit visit = shared.visits[stage].load();
         if (!(flags & Step::kLast)) {

@@ -90,7 +90,7 @@ struct BackwardProducer {
     const Schedule& schedule = arguments.schedule;
     for (int tile = schedule.first<Config::ordered>(); tile < schedule.tiles;
          tile = schedule.after<Config::ordered>(tile)) {
-      load_tile(schedule.locate(tile));
+      load_tile(schedule.locate(tile, arguments.problem));
     }
     // One more stage, with no keys, tells the consumers to stop.
     shared.key_pipeline.producer_acquire(key_state);
@@ -103,8 +103,9 @@ struct BackwardProducer {
     const auto& problem = arguments.problem;
     const Share share = arguments.splits.template share<Config::split>(index.head);
     const int batch = index.batch, first_head = share.first_head;
+    const int key = kKeys * problem.tile_of_rank(batch, share.key_head, index.rank, 0);
     TileIterator<Config, kQueries> tiles(problem, problem.band.at(batch, 0).transposed(), batch,
-                                         share.key_head, index.rank * kKeys, kKeys, share.queries,
+                                         share.key_head, key, kKeys, share.queries,
                                          arguments.splits.members);
     if constexpr (!Config::ordered) tiles.take_members_in_turn_in_a_window();
     Step step;

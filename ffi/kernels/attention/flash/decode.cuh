@@ -19,6 +19,7 @@ struct Decode {
   int tile_queries;
 
   DEVICE int queries_per_tile() const { return tile_queries; }
+  DEVICE int splits() const { return split.splits.value; }
 
   // The splits of a tile have neighbouring ranks. This leaves the rank of the tile itself.
   DEVICE Split take_split(int& rank) const {

@@ -12,6 +12,7 @@ struct Prefill {
   TensorMap output;
 
   DEVICE int queries_per_tile() const { return kRows; }
+  DEVICE int splits() const { return 1; }
   DEVICE Split take_split(int&) const { return {0, 1}; }
 
   // Each warp rounds its 16 rows into `staging` with stmatrix, and TMA stores them from there.

@@ -185,7 +185,7 @@ struct ForwardMainloop {
       if constexpr (!Storage::kStagesBias) shared.key_pipeline.consumer_release(key_state);
       const auto patch = patch_of(work, step.column);
       const auto bias = arrived_bias();
-      const float factor = arguments.problem.score_changes.apply(scores, work.scale, bias);
+      const float factor = arguments.problem.score_changes.apply(scores, patch, work.scale, bias);
       apply_masks(scores, patch, step.flags,
                   [&] { return shared.band[query_state.stage()].load(); });
       const bool rescaled = softmax.update_max(scores, factor, bias);

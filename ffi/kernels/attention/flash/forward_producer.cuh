@@ -64,7 +64,7 @@ struct ForwardProducer {
   DEVICE void run() {
     const Schedule& schedule = arguments.schedule;
     for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
-      load_tile(schedule.locate(tile));
+      load_tile(schedule.locate(tile, arguments.problem, arguments.mode.splits()));
       if (Config::query_stages == 1) load_owed_values();
     }
     load_owed_values();
@@ -80,8 +80,8 @@ struct ForwardProducer {
     const int packed = Config::packs_heads ? problem.packed_heads.value : 1;
     const Split split = arguments.mode.take_split(index.rank);
     const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
-    // Under a causal mask the last queries see the most keys, so they get the lowest rank.
-    const int query = (ceil_div(problem.queries, height) - 1 - index.rank) * height;
+    const int query = height * problem.tile_of_rank(batch, index.head, index.rank,
+                                                    ceil_div(problem.queries, height));
     TileIterator<Config, Config::keys> tiles(problem, problem.band.at(batch, head), batch,
                                              index.head, query, height, split);
     tiles.ignore_rows_from(problem.queries);

@@ -6,6 +6,7 @@ import numpy as np
 from jaxplay._attention.backends.efficient.launches import backward, forward
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import why_too_large
+from jaxplay._attention.lowering.mods import kernel as mods
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import why_not_ampere
@@ -29,4 +30,4 @@ def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
         if size > 512:
             reasons.append(f"{name}'s head size is {size}; efficient takes up to 512.")
-    return reasons + why_too_large(x, 4)
+    return reasons + mods.why_not(spec, x) + why_too_large(x, 4)

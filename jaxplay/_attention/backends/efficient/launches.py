@@ -58,12 +58,12 @@ def _with_whole_chunks(array: jax.Array) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
 
 
-def _padded_call(x: Operands, spec: Spec, policy: Policy) -> Call:
-    return Call(x.replace(**{name: _with_whole_chunks(x[name]) for name in MAIN}), spec, policy)
+def _padded(x: Operands) -> Operands:
+    return x.replace(**{name: _with_whole_chunks(x[name]) for name in MAIN})
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
-    call = _padded_call(x, spec, policy)
+    call = Call(_padded(x), spec, policy)
     sizes, (_, tiles, block, packed, splits) = call.sizes, forward_tiles.choose(call)
     heads, queries = sizes.heads // packed, tiles.rows // packed
     slices = ceil_div(sizes.value_size, tiles.value_size)
@@ -100,7 +100,7 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
 def backward(
     x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
 ) -> Operands:
-    call = _padded_call(x, spec, policy)
+    call = Call(_padded(x), spec, policy, active)
     saved = saved._replace(
         output=_with_whole_chunks(saved.output),
         output_gradient=_with_whole_chunks(saved.output_gradient),
@@ -153,7 +153,7 @@ def backward(
 def _every_query_sees_a_key(call: Call) -> bool:
     """If not, the kernel may skip a tile of queries."""
     lowest, highest = call.spec.bounds
-    is_static = "band" not in call.x and not call.has_mask_arrays
+    is_static = "band" not in call.x and not call.has_tile_states
     return is_static and lowest is None and (highest is None or highest >= 0)
 
 

@@ -10,6 +10,7 @@ from jaxplay._attention.backends.flash.decode import decode, is_decoding
 from jaxplay._attention.backends.flash.forward import prefill
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import Call, why_too_large
+from jaxplay._attention.lowering.mods import kernel as mods
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import why_not_hopper
@@ -41,7 +42,7 @@ def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
         reasons.append(
             "with lengths, batch x positions x heads must be below 2^31. Split the call."
         )
-    return reasons + why_too_large(x, 64)
+    return reasons + mods.why_not(spec, x) + why_too_large(x, 64)
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:

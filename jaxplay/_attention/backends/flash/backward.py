@@ -50,7 +50,7 @@ class _FinishConfig:
 def backward(
     x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
 ) -> Operands:
-    call = Call(x, spec, policy)
+    call = Call(x, spec, policy, active)
     tiles = backward_tiles(call)
     splits = choose_splits(call, tiles)
     plan = BackwardPlan(call, saved, active, tiles.queries, tiles.keys, splits)

@@ -1,0 +1,1 @@
+"""Brings `score_mod`, `mask_mod` and a `BlockMask` into the kernels."""

@@ -1,0 +1,81 @@
+"""The mods of one kernel: their code, their arguments, and the gradients that come back."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import jax
+
+from jaxplay._attention.lowering.mods import code
+from jaxplay._attention.lowering.mods.arrays import mod_arrays
+from jaxplay._attention.lowering.mods.code import Site
+from jaxplay._attention.lowering.mods.expressions import QUERY, Expressions, Values, copy_number
+from jaxplay._attention.lowering.mods.gradients import NO_SUMS, Sums
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Policy, Spec
+from jaxplay._codegen import build
+from jaxplay._runtime.arguments import Buffer, Struct
+from jaxplay._runtime.plan import LaunchPlan
+
+
+def why_not(spec: Spec, x: Operands) -> list[str]:
+    reasons = [f"{name}: {mod.why_not}" for name, mod in spec.mods.items() if mod.why_not]
+    if reasons or not spec.mods or x.query.dtype.itemsize > 4:  # No kernel takes float64.
+        return reasons
+    if any(array.size >= 2**31 for name, array in x.items() if "." in name):
+        return ["under vmap, an array that a mod captures has 2^31 elements or more."]
+    expressions = Expressions.of(x, spec)
+    sites = _sites(expressions, x, x.names)
+    if len(code.write(expressions, sites).arrays) + len(sites) > code.MOST_ARRAYS:
+        return [f"the mods read arrays in more than {code.MOST_ARRAYS} ways, gradients included."]
+    return []
+
+
+def has_bias_site(x: Operands, spec: Spec) -> bool:
+    """Whether the gradient of a bias that all keys share comes from the mods' sums."""
+    return spec.score_mod is not None and "bias" in x and x["bias"].shape[-1] == 1
+
+
+def _sites(expressions: Expressions, x: Operands, active: Collection[str]) -> tuple[Site, ...]:
+    sites = [site for site in code.sites_of(expressions) if site.operand in active]
+    if expressions.score_slope is not None and "bias" in active and x["bias"].shape[-1] == 1:
+        *planes, rows, _ = x["bias"].shape
+        places = copy_number("bias", 1, math.prod(planes)), build.clamped_index(QUERY, rows - 1)
+        index = build.flat_index(places, (math.prod(planes), rows))
+        sites.append(Site("bias", index, expressions.score_slope))
+    return tuple(sites)
+
+
+class KernelMods:
+    """For a forward kernel, or for a backward one whose `active` operands need gradients."""
+
+    def __init__(
+        self,
+        x: Operands,
+        spec: Spec,
+        policy: Policy,
+        plan: LaunchPlan,
+        active: Collection[str] | None,
+    ) -> None:
+        self.code, values = code.NO_CODE, None
+        self._sums: list[Sums] = []
+        if spec.mods:
+            expressions, values = Expressions.of(x, spec), Values(x, x.sizes.batch_shape)
+            sites = None if active is None else _sites(expressions, x, active)
+            self.code = code.write(expressions, sites)
+            self._sums = [Sums(plan, s, values, x.sizes, policy.deterministic) for s in sites or ()]
+        self.has_exact_sums = policy.deterministic and bool(self._sums)
+        self.struct: Struct = {
+            "arrays": mod_arrays(plan, self.code, values, x.sizes),
+            "sums": [each.struct for each in self._sums] or [NO_SUMS],
+        }
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [each.buffer for each in self._sums]
+
+    def gradients(self, results: Sequence[jax.Array]) -> dict[str, jax.Array]:
+        """In float32, from the results for `buffers`."""
+        totals: dict[str, jax.Array] = {}
+        for sums, result in zip(self._sums, results, strict=True):
+            totals[sums.operand] = totals.get(sums.operand, 0) + sums.gradient(result)
+        return totals

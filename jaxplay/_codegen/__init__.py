@@ -1,0 +1,1 @@
+"""Compiles a JAX function of scalars into C++. It knows no operation."""

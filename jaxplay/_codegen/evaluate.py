@@ -1,0 +1,44 @@
+"""Computes expressions with XLA, for many values of their inputs at once."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._codegen.nodes import Node, in_order
+
+Values = Mapping[Hashable, jax.Array]
+
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    "select": lambda condition, if_false, if_true: jnp.where(condition, if_true, if_false),
+    "round_even": jnp.round,
+    "round_away": lax.round,
+    "log2": jnp.log2,
+}
+
+
+def evaluate(root: Node, read: Callable[[Hashable], jax.Array], arrays: Values) -> jax.Array:
+    """`read` gives the inputs, which have one rank and broadcast against each other."""
+    values: dict[Node, jax.Array] = {}
+    for node in in_order(root):
+        if node.op == "input":
+            values[node] = read(node.detail)
+        else:
+            values[node] = operate(node, [values[arg] for arg in node.args], arrays)
+    return values[root]
+
+
+def operate(node: Node, args: list[jax.Array], arrays: Values) -> jax.Array:
+    if node.op == "constant":
+        return jnp.asarray(np.asarray(node.detail, node.dtype))
+    if node.op == "load":
+        array = arrays[node.detail.name].reshape(node.detail.shape)
+        return array.at[tuple(args)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if node.op == "convert":
+        return args[0].astype(node.dtype)
+    if node.op == "bitcast":
+        return lax.bitcast_convert_type(args[0], node.dtype)
+    return (_FUNCTIONS.get(node.op) or getattr(lax, node.op))(*args)

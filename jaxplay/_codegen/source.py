@@ -1,0 +1,124 @@
+"""Writes an expression as C++, on the functions of ffi/kernels/common/scalar.cuh.
+
+Only numbers and this file's own words reach the text.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from jaxplay._codegen.build import flat_index, rewritten
+from jaxplay._codegen.nodes import BOOL, SIMPLE, Node, in_order, is_float, limits
+
+# How each type is stored. 16-bit floats are computed in float32, and rounded after each operation.
+TYPES = {
+    "bool": "bool",
+    **{f"int{bits}": name for bits, name in ((8, "i8"), (16, "i16"), (32, "int"), (64, "i64"))},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+def cost(node: Node) -> int:
+    """Roughly, the instructions of one node."""
+    if not node.args and node.op != "load":
+        return 0
+    if node.op in ("div", "rem") and node.args[1].is_constant() and not is_float(node.dtype):
+        return 3
+    return 1 if node.op in SIMPLE else 4 if node.op == "load" else 20
+
+
+def statements(
+    root: Node, inputs: Mapping[Hashable, str], arrays: Sequence[Hashable], *, fuses: bool = True
+) -> list[str]:
+    """The body of a function, whose `arrays` parameter holds a `ScalarArray` for each name.
+
+    `inputs` has the other parameters. Unless it `fuses` products into sums, it rounds alike in
+    every kernel.
+    """
+    root = rewritten(root, _with_flat_index)
+    names: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in in_order(root):
+        if node.op in ("input", "constant"):
+            names[node] = inputs[node.detail] if node.op == "input" else _literal(node)
+            continue
+        if node.op == "load":
+            array = f"arrays[{arrays.index(node.detail.name)}]"
+            text = f"scalar::load<{TYPES[node.dtype.name]}>({array}, {names[node.args[0]]})"
+        else:
+            text = _rounded(node, _expression(node, names, fuses))
+        names[node] = f"v{len(lines)}"
+        lines.append(f"[[maybe_unused]] const {_computed_type(node.dtype)} {names[node]} = {text};")
+    return [*lines, f"return {names[root]};"]
+
+
+def _with_flat_index(node: Node) -> Node:
+    if node.op != "load" or len(node.args) == 1:
+        return node
+    flat = node.detail._replace(shape=(math.prod(node.detail.shape),))
+    return Node("load", node.dtype, (flat_index(node.args, node.detail.shape),), flat, node.bounds)
+
+
+def _is_half(dtype: np.dtype) -> bool:
+    return is_float(dtype) and dtype.itemsize == 2
+
+
+def _computed_type(dtype: np.dtype) -> str:
+    return "float" if _is_half(dtype) else TYPES[dtype.name]
+
+
+def _rounded(node: Node, text: str) -> str:
+    is_exact = node.op == "select" or not _is_half(node.dtype)
+    return text if is_exact else f"scalar::rounded<{TYPES[node.dtype.name]}>({text})"
+
+
+def _literal(node: Node) -> str:
+    value, kind = node.detail, _computed_type(node.dtype)
+    if not is_float(node.dtype):
+        return f"{kind}({value}ll)" if abs(value) < 2**63 else f"{kind}({value % 2**64}ull)"
+    if math.isnan(value):
+        return f"{kind}(float_from(0x7fc00000))"
+    return f"{kind}({value.hex() if math.isfinite(value) else '-' * (value < 0) + 'kInfinity'})"
+
+
+def _expression(node: Node, names: Mapping[Node, str], fuses: bool) -> str:
+    op, args, first = node.op, [names[arg] for arg in node.args], node.args[0]
+    if op == "select":
+        return f"{args[0]} ? {args[2]} : {args[1]}"
+    if op in ("convert", "bitcast"):
+        return f"scalar::{op}<{_computed_type(node.dtype)}>({args[0]})"
+    if op == "not":
+        return f"{'!' if node.dtype == BOOL else '~'}{args[0]}"
+    if op in ("lt", "le") and (reach := _reach(node)) is not None:
+        return f"u32({names[first.args[0]]}) + {reach}u <= {2 * reach}u"  # Saves the `abs`.
+    if (
+        op in ("div", "rem")
+        and first.dtype == np.int32
+        and min(x.bounds[0] for x in node.args) >= 0
+    ):
+        return f"scalar::{op}(u32({args[0]}), u32({args[1]}))"
+    if op in ("add", "sub", "mul"):
+        is_plain = (
+            (fuses or op != "mul") if is_float(node.dtype) else node.bounds != limits(node.dtype)
+        )
+        if not is_plain:  # Signed integers must not overflow in C++.
+            return f"scalar::{op}({args[0]}, {args[1]})"
+    if op in _SIGNS:
+        return f"{args[0]} {_SIGNS[op]} {args[1]}"
+    return f"scalar::{op}({', '.join(args)})"
+
+
+def _reach(comparison: Node) -> int | None:
+    """The `n` of `abs(x) <= n`, for an int32 that is never the least one."""
+    distance, limit = comparison.args
+    if (distance.op, distance.dtype) != ("abs", np.int32) or distance.bounds[0] < 0:
+        return None
+    reach = limit.detail - (comparison.op == "lt") if limit.is_constant() else -1
+    return reach if 0 <= reach < 2**30 else None

@@ -1,0 +1,147 @@
+"""Ready-made functions for attention's `score_mod` and `mask_mod`, and examples for your own.
+
+>>> dot_product_attention(q, k, v, score_mod=alibi(slopes), mask_mod=prefix_lm(lengths))
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxplay._attention.mod_arguments import MaskMod, ScoreMod
+from jaxplay._runtime.checks import as_count, as_shaped, is_integer, require_kind
+
+__all__ = [
+    "alibi",
+    "and_masks",
+    "chunked",
+    "key_ranges",
+    "neighbourhood",
+    "or_masks",
+    "prefix_lm",
+    "relative_bias",
+    "streaming",
+]
+
+
+def alibi(slopes: ArrayLike) -> ScoreMod:
+    """Adds `slopes[head] * (key - query)`, which lowers the score of an earlier key."""
+    per_head = _array("slopes", slopes, jnp.floating, {1: "(heads,)"})
+
+    def score_mod(score: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return score + per_head[head].astype(score.dtype) * (key - query)
+
+    return score_mod
+
+
+def relative_bias(table: ArrayLike, bucket: Callable[[Array], ArrayLike]) -> ScoreMod:
+    """Adds `table[head, bucket(key - query)]`, as T5 does. The table gets a gradient."""
+    biases = _array("table", table, jnp.floating, {2: "(heads, buckets)"})
+    if not callable(bucket):
+        raise TypeError(f"bucket must be a function of key - query; got {type(bucket).__name__}")
+
+    def score_mod(score: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return score + biases[head, bucket(key - query)]
+
+    return score_mod
+
+
+def prefix_lm(lengths: ArrayLike) -> MaskMod:
+    """Causal, except that every query sees the first `lengths[batch]` keys."""
+    prefixes = _array("lengths", lengths, np.integer, {0: "()", 1: "(batch,)"})
+
+    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return (query >= key) | (key < (prefixes[batch] if prefixes.ndim else prefixes))
+
+    return mask_mod
+
+
+def key_ranges(start: ArrayLike, end: ArrayLike) -> MaskMod:
+    """Each query sees the keys from its `start` up to, but not including, its `end`."""
+    shapes = {1: "(queries,)", 2: "(batch, queries)"}
+    bounds = _array("start", start, np.integer, shapes), _array("end", end, np.integer, shapes)
+
+    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
+        first, past = (x[batch, query] if x.ndim == 2 else x[query] for x in bounds)
+        return (first <= key) & (key < past)
+
+    return mask_mod
+
+
+def chunked(size: int) -> MaskMod:
+    """A query sees its own chunk of `size` positions. `is_causal` hides its later part."""
+    as_count("size", size)
+
+    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return query // size == key // size
+
+    return mask_mod
+
+
+def streaming(window: int, global_keys: int) -> MaskMod:
+    """Causal. A query sees the last `window` keys, with its own, and the first `global_keys`."""
+    as_count("window", window)
+    as_count("global_keys", global_keys, least=0)
+
+    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return (query >= key) & ((query - key < window) | (key < global_keys))
+
+    return mask_mod
+
+
+def neighbourhood(grid: int | Sequence[int], window: int | Sequence[int]) -> MaskMod:
+    """For positions on a row-major `grid` of one to three axes, as in neighbourhood attention.
+
+    A query sees the box of `window` positions a side that is centred on it. At an edge the box
+    moves inwards, so that every query sees as many keys.
+    """
+    sizes = tuple(np.atleast_1d(grid).tolist())
+    widths = (window,) * len(sizes) if is_integer(window) else tuple(np.atleast_1d(window).tolist())
+    if not 1 <= len(sizes) <= 3 or len(widths) != len(sizes):
+        raise ValueError(f"grid must have 1 to 3 axes, and window as many; got {grid} and {window}")
+    for size, width in zip(sizes, widths):
+        as_count("grid", size)
+        as_count("window", width)
+
+    def along(axis: int, batch: Array, head: Array, query: Array, key: Array) -> Array:
+        stride, size, width = math.prod(sizes[axis + 1 :]), sizes[axis], widths[axis]
+        first = jnp.clip(query // stride % size - width // 2, 0, max(size - width, 0))
+        place = key // stride % size
+        return (first <= place) & (place < first + width)
+
+    return and_masks(*(functools.partial(along, axis) for axis in range(len(sizes))))
+
+
+def and_masks(*mods: MaskMod) -> MaskMod:
+    """A query sees a key if all of these let it."""
+    return _joined(operator.and_, True, mods)
+
+
+def or_masks(*mods: MaskMod) -> MaskMod:
+    """A query sees a key if any of these lets it."""
+    return _joined(operator.or_, False, mods)
+
+
+def _joined(join: Callable[..., ArrayLike], start: ArrayLike, mods: Sequence[MaskMod]) -> MaskMod:
+    if others := [type(mod).__name__ for mod in mods if not callable(mod)]:
+        raise TypeError(f"mods must be functions of (batch, head, query, key); got {others[0]}")
+
+    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> ArrayLike:
+        return functools.reduce(join, (mod(batch, head, query, key) for mod in mods), start)
+
+    return mask_mod
+
+
+def _array(name: str, value: ArrayLike, kind: type, shapes: dict[int, str]) -> Array:
+    array = as_shaped(name, value)
+    require_kind(name, array, kind, "integers" if kind is np.integer else "floating-point")
+    if len(array.shape) not in shapes:
+        raise ValueError(
+            f"{name} must have shape {' or '.join(shapes.values())}; got {array.shape}"
+        )
+    return jnp.asarray(array)
