@@ -24,7 +24,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxplay._attention import describe, select
-from jaxplay._attention.backends import cudnn, math
+from jaxplay._attention.backends import cudnn, math, math_chunks
 from jaxplay._attention.lowering import side_gradients
 from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.operands import MAIN, Operands, labels
@@ -140,9 +140,24 @@ def _choose(
     return choice
 
 
+def _runs_in_chunks(x: Operands, spec: Spec, policy: Policy, which: Pass) -> bool:
+    for_speed = select.choose(policy, spec, x, which).for_speed
+    return for_speed and math_chunks.count_chunks(x, spec) is not None
+
+
 def _math_on_gpu(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
-    for_speed = select.choose(policy, spec, x).for_speed
+    if _runs_in_chunks(x, spec, policy, Pass.FORWARD):
+        return math_chunks.attend(x, spec)
+    for_speed = select.choose(policy, spec, x, Pass.BACKWARD).for_speed
     return (math.attend_like_kernels if for_speed else math.attend)(x, spec, policy)
+
+
+def _math_backward_on_gpu(*arrays: jax.Array, names: Names, active: Names, **params: Any) -> Arrays:
+    x = Operands.named(names, arrays)
+    if not _runs_in_chunks(x, **params, which=Pass.BACKWARD):
+        return _backward(*arrays, names=names, active=active, formula=_math_on_gpu, **params)
+    gradients = math_chunks.gradients(x, params["spec"], Saved(*arrays[len(names) :]))
+    return [gradients[name] for name in active]
 
 
 def _on_xla(function: Callable[..., Arrays]) -> dict[str, Callable[..., Arrays]]:
@@ -186,7 +201,7 @@ backward_p = define_primitive(
     kernels={
         name: functools.partial(_fused_backward, each) for name, each in select.KERNELS.items()
     },
-    on_xla=_on_xla(_backward),
+    on_xla=_on_xla(_backward) | {"math": _math_backward_on_gpu},
 )
 
 for _primitive, _pass in zip((forward_p, backward_p, tangent_p), Pass):

@@ -1,51 +1,81 @@
-"""Where automatic choice passes over the first able back end, because a later one is faster."""
+"""Where automatic choice passes over the first able back end, because another one is faster."""
 
 from collections.abc import Iterator
 
+from jaxplay._attention.backends import flash, math_chunks
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.features import Pass
-
-# The most scores that XLA is given for speed. Each copy of them takes 512 MB.
-MOST_SCORES_ON_XLA = 2**27
-_WIDE_BYTES = 768  # Of a head. From here on, a block holds too few rows to reuse what it loads.
+from jaxplay._runtime.integers import ceil_div
 
 
 def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterator[tuple[str, str]]:
-    """Back ends with the reason for each, best first. They may be unable to run the call.
+    """Back ends with the reason for each, best first. They may be unable to run the pass.
 
     The kernel families save the same for the backward, so each pass may take either.
     """
     assert policy.device is not None
     if policy.device.compute_capability[0] == 10:
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
+    if which == Pass.FORWARD and _suits_wide_flash(x, policy.device.multiprocessors):
+        yield "flash", "its forward takes wide heads"
     if _suits_xla(policy, spec, x):
         yield "math", "with heads this wide, XLA's matmuls gain more than storing the scores costs"
     if _is_short(x, which):
         yield "efficient", "its small tiles fit so short a sequence"
+    if which == Pass.FORWARD and _reads_short_rows(x):
+        yield "efficient", "few queries mostly wait for keys, and TMA is slow on short rows"
 
 
 def _is_short(x: Operands, which: Pass) -> bool:
     """Whether `flash`, though its products are about twice as fast, would lose."""
     sizes = x.sizes
     if which == Pass.FORWARD:
-        # Half of each tile would be empty, or each decoding tile would take a single step.
-        return sizes.keys <= (128 if sizes.queries <= 64 else 64)
+        if sizes.queries <= 64:  # Each decoding tile would take a single step.
+            return sizes.keys <= 128
+        # Half of each tile would be empty. Wide heads wait for memory instead, and there `flash`
+        # gains by loading the next tile early.
+        return sizes.keys <= (32 if sizes.head_size + sizes.value_size >= 256 else 64)
     # With all keys in one tile, `efficient` stores the query gradient without summing it.
     one_tile = 128 if sizes.head_size + sizes.value_size <= 320 else 64
     return sizes.keys <= one_tile or sizes.queries <= 32
 
 
+def _reads_short_rows(x: Operands) -> bool:
+    """TMA takes as long for a short row as for a whole panel, which has 64 features."""
+    sizes = x.sizes
+    return sizes.queries * sizes.group <= 64 and sizes.head_size + sizes.value_size <= 96
+
+
+def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:
+    """It cannot split the keys, so its own tiles must fill a good part of the GPU."""
+    sizes = x.sizes
+    tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)
+    is_filled = sizes.queries > 64 and (8 * tiles > multiprocessors or sizes.keys <= 512)
+    return flash.is_wide(x) and is_filled and not _is_short(x, Pass.FORWARD)
+
+
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
+    """Weighs the backward on `efficient` against XLA's, in picoseconds on an H200."""
     sizes, dtype = x.sizes, x.query.dtype
-    is_exact = policy.arithmetic.is_true_float32(dtype)
-    # The kernels skip hidden tiles, which a causal mask makes half of all. XLA works through them.
+    kilobytes = (sizes.head_size + sizes.value_size) / 2 * dtype.itemsize / 1024  # Of a head.
+    # The kernels skip hidden tiles. XLA works through them.
     is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
-    is_dense &= not spec.mods
-    visible = 1 if spec.bounds[1] is None else 0.5
-    is_wide = visible * (sizes.head_size + sizes.value_size) / 2 * dtype.itemsize >= _WIDE_BYTES
-    # With few rows or columns the time goes to memory, and the fused kernel moves least.
-    is_long = min(sizes.queries * sizes.group, sizes.keys) >= 128
+    is_exact = policy.deterministic or policy.arithmetic.is_true_float32(dtype)
+    if kilobytes <= 0.5 or not is_dense or spec.mods or is_exact:
+        return False
+    chunks = math_chunks.count_chunks(x, spec)
     scores = sizes.batch * sizes.heads * sizes.queries * sizes.keys
-    is_allowed = scores <= MOST_SCORES_ON_XLA and not policy.deterministic
-    return is_wide and is_long and is_dense and is_allowed and not is_exact
+    if chunks is None and scores > math_chunks.MOST_SCORES:
+        return False
+
+    # A wider head leaves a block fewer rows over which to reuse what it loads.
+    fused, unfused = 40 * kilobytes**1.5, 1.25 * dtype.itemsize**2 + 5 * kilobytes
+    if chunks is None:  # Options cost XLA further passes over the scores.
+        unfused *= 1.5
+    if spec.bounds[1] is not None:
+        fused *= min(0.5 + 32 / max(sizes.queries, 1), 1)
+        unfused *= 0.5 + 0.5 / (chunks or 1)
+    rows = sizes.queries * sizes.group
+    transposing = 2048 * kilobytes * (rows + sizes.keys)
+    return (fused - unfused) * rows * sizes.keys > transposing

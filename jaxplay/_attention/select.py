@@ -46,7 +46,7 @@ def why_not(
     module = _BACKENDS[backend]
     return [
         *(cause for name, cause in policy.disabled if name == backend),
-        *module.why_not(policy, spec, x),
+        *module.why_not(policy, spec, x, passes),
         *module.SUPPORT.why_not(features(policy, spec, x), passes, _PHRASES),
     ]
 
@@ -61,7 +61,7 @@ def choose(policy: Policy, spec: Spec, x: Operands, which: Pass = Pass.FORWARD) 
     for backend, cause in rules.preferences(policy, spec, x, which):
         if backend == first.backend:
             break
-        if not against(backend):
+        if not against(backend, passes=[which]):
             earlier = policy.order[: policy.order.index(backend)]
             reasons = {
                 each: against(each) or [f"{backend} is preferred: {cause}."] for each in earlier

@@ -23,15 +23,34 @@ TYPES = {
 }
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_APPROXIMATED = {"div", "exp", "log", "logistic", "tanh"}
 
 
 def cost(node: Node) -> int:
     """Roughly, the instructions of one node."""
     if not node.args and node.op != "load":
         return 0
+    if node.op.startswith("rough_"):
+        return 2
     if node.op in ("div", "rem") and node.args[1].is_constant() and not is_float(node.dtype):
         return 3
     return 1 if node.op in SIMPLE else 4 if node.op == "load" else 20
+
+
+def approximated(root: Node, of: Node) -> Node:
+    """With the hardware's approximations wherever the input `of` enters, for a result that will be
+    rounded to 16 bits. The roughest, `tanh`, errs by 2^-11."""
+    moved = {of}
+
+    def change(node: Node) -> Node:
+        if moved.isdisjoint(node.args):
+            return node
+        if node.dtype == np.float32 and node.op in _APPROXIMATED:
+            node = Node(f"rough_{node.op}", node.dtype, node.args)
+        moved.add(node)
+        return node
+
+    return rewritten(root, change)
 
 
 def statements(

@@ -157,7 +157,9 @@ class Formula:
                 *arrays, **self.options, implementation=backend, precision=precision
             )
 
-        (cotangent,) = normal([self.inputs["query"].shape], np.float32, seed=1)
+        (cotangent,) = normal(
+            [(*self.inputs["query"].shape[:-1], self.inputs["value"].shape[-1])], np.float32, seed=1
+        )
         got = with_gradients(attend, self.inputs.values(), cotangent)
         output, _, *gradients = self.exact(cotangent, np.zeros(cotangent.shape[:-1]))
         pairs = zip(got, [output, *gradients])

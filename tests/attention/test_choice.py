@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from functools import partial
 from unittest import mock
 
 import jax
@@ -12,10 +13,10 @@ import pytest
 
 import jaxplay
 from benchmarks import drawn
-from jaxplay._attention import rules
+from jaxplay._attention.backends import math_chunks
 from jaxplay._runtime import device, plan
 from jaxplay.backends import cuda
-from tests.attention.oracle import check_contract, inputs_of
+from tests.attention.oracle import Formula, check_contract, inputs_of
 from tests.attention.test_options import DROPOUT, OPTIONS, S, T
 from tests.helpers import assert_close, kernel_calls, lower_for_cuda, recording, shaped, training
 
@@ -34,22 +35,23 @@ def chosen(*arrays, **options):
 @pytest.mark.nvrtc
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    ("shape", "dtype", "options", "backend"),
+    ("shape", "dtype", "options", "backends"),
     [
-        ((64, 16, 8, 64), jnp.bfloat16, {}, "efficient"),
-        ((64, 512, 8, 64), jnp.bfloat16, {}, "flash"),
-        ((2, 1024, 1, 512), jnp.bfloat16, {}, "math"),
-        ((2, 1024, 1, 512), jnp.bfloat16, {"is_causal": True}, "efficient"),
-        ((2, 1024, 1, 320), jnp.bfloat16, {}, "efficient"),
-        ((2, 1024, 1, 256), np.float32, {}, "math"),
-        ((2, 1024, 1, 256), np.float32, {"precision": "highest"}, "efficient"),
-        ((2, 1024, 1, 512), jnp.bfloat16, {"local_window_size": 64}, "efficient"),
-        ((2, 32768, 1, 512), jnp.bfloat16, {}, "efficient"),
+        ((64, 16, 8, 64), jnp.bfloat16, {}, "efficient efficient"),
+        ((64, 512, 8, 64), jnp.bfloat16, {}, "flash flash"),
+        ((8, 1024, 1, 512), jnp.bfloat16, {}, "flash math"),
+        ((1, 1024, 1, 512), jnp.bfloat16, {}, "math math"),
+        ((8, 128, 8, 384), jnp.bfloat16, {"is_causal": True}, "flash efficient"),
+        ((2, 1024, 1, 256), np.float32, {}, "math math"),
+        ((2, 1024, 1, 256), np.float32, {"precision": "highest"}, "efficient efficient"),
+        ((8, 1024, 1, 512), jnp.bfloat16, {"local_window_size": 64}, "flash efficient"),
+        ((2, 65536, 1, 512), jnp.bfloat16, {}, "flash efficient"),
     ],
     ids=str,
 )
-def test_the_choice_follows_the_shape(shape, dtype, options, backend):
-    assert chosen(*[shaped(*shape, dtype=dtype)] * 3, **options).backend == backend
+def test_the_choice_follows_the_shape(shape, dtype, options, backends):
+    rows = passes(*[shaped(*shape, dtype=dtype)] * 3, **options)
+    assert " ".join(row.backend for row in rows) == backends
 
 
 @pytest.mark.kernel
@@ -57,7 +59,7 @@ def test_the_choice_follows_the_shape(shape, dtype, options, backend):
     ("queries", "keys", "option"), [(T, 77, "plain"), (T, 77, "huge"), (20, S, "dropout")]
 )
 def test_the_passes_may_take_different_kernels(queries, keys, option):
-    inputs = inputs_of(jnp.bfloat16, queries=queries, keys=keys)
+    inputs = inputs_of(jnp.bfloat16, queries=queries, keys=keys, size=64)
     options = {"plain": {}, "huge": {"scale": 1e4}, "dropout": DROPOUT}[option]
     assert [row.backend for row in passes(*inputs.values(), **options)] == ["flash", "efficient"]
     check_contract(None, inputs, options)
@@ -66,7 +68,7 @@ def test_the_passes_may_take_different_kernels(queries, keys, option):
 @pytest.mark.nvrtc
 @pytest.mark.usefixtures("hopper")
 def test_an_order_that_the_user_gave_stands():
-    short, wide = [shaped(64, 16, 8, 64)] * 3, [shaped(2, 1024, 1, 512)] * 3
+    short, wide = [shaped(64, 16, 8, 64)] * 3, [shaped(2, 1024, 1, 256, dtype=np.float32)] * 3
     assert "not flash: efficient is preferred" in " ".join(chosen(*short).reasons)
     assert cuda.can_use_flash_attention(cuda.SDPAParams.of(*short))
     with cuda.sdpa_kernel(list(cuda.SDPBackend), set_priority=True):
@@ -80,26 +82,43 @@ def test_an_order_that_the_user_gave_stands():
 @pytest.mark.nvrtc
 @pytest.mark.usefixtures("hopper")
 def test_the_limit_on_scores_counts_what_vmap_adds():
-    attend, length = jax.vmap(jaxplay.dot_product_attention), 4096
-    most = rules.MOST_SCORES_ON_XLA // length**2
+    attend, length = jax.vmap(partial(jaxplay.dot_product_attention, logits_soft_cap=9.0)), 4096
+    most = math_chunks.MOST_SCORES // length**2
     with recording():
         fits, exceeds = (
-            kernel_calls(lower_for_cuda(attend, *[shaped(n, 1, length, 1, 512)] * 3))
+            kernel_calls(lower_for_cuda(attend, *[shaped(n, 1, length, 1, 512, dtype="f4")] * 3))
             for n in (most, most + 1)
         )
     assert (fits, exceeds) == ([], ["jaxplay_efficient_attention_fwd"])
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+@pytest.mark.half_slow
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.bfloat16, 384), (np.float16, 512)])
 @pytest.mark.parametrize("option", ["scale", "everything"])
-def test_wide_heads_on_xla_keep_the_contract(dtype, option):
+def test_wide_heads_with_options_keep_the_contract(dtype, size, option):
     more, options = OPTIONS[option]
     banded = "is_causal", "query_offset", "local_window_size", "segment_ids"
     options = {name: value for name, value in options.items() if name not in banded}
-    inputs = inputs_of(dtype, queries=T, keys=S, size=384) | more
-    assert chosen(*list(inputs.values())[:3], **options).backend == "math"
+    inputs = inputs_of(dtype, queries=T, keys=S, size=size) | more
+    rows = passes(*list(inputs.values())[:3], **options)
+    assert [row.backend for row in rows] == ["flash", "math"]
     check_contract(None, inputs, options)
+
+
+@pytest.mark.kernel
+@pytest.mark.half_slow
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_wide_heads_in_chunks_keep_the_contract(dtype, causal):
+    inputs = inputs_of(dtype, 1, 403, 390, heads=4, key_heads=1, size=512, value_size=456)
+    options = {"is_causal": causal, "query_offset": 0}
+    with mock.patch.object(math_chunks, "MOST_SCORES", 2**18):
+        assert passes(*inputs.values(), **options)[1].backend == "math"
+        if dtype == np.float32:
+            assert max(Formula(inputs, options).errors(None, None)) <= 2**-10  # TF32's epsilon.
+        else:
+            check_contract(None, inputs, options)
 
 
 @pytest.mark.gpu

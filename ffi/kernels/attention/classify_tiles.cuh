@@ -50,7 +50,7 @@ struct ClassifyTiles {
       bool visible = false, hidden = false;
       NO_UNROLL for (int query = first_query + warp; query < end_query; query += kWarps) {
         UNROLL_TWICE for (int key = first_key + lane_index(); key < end_key; key += kWarp) {
-          const bool sees = Mods::Mask::of(arrays, 0, 0, query, key, key - query) == 0;
+          const bool sees = Mods::Mask::of(arrays, 0, 0, {query}, {key}, key - query) == 0;
           visible |= sees, hidden |= !sees;
         }
         visible = ballot(visible), hidden = ballot(hidden);

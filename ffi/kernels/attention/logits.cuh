@@ -4,9 +4,6 @@
 
 #include "attention/mod_gradients.cuh"
 
-constexpr float kLog2e = 1.4426950408889634f;
-constexpr float kLn2 = 0.6931471805599453f;
-
 // What the backward keeps of the changes, to turn the logits' gradient into the scaled scores'.
 template <class Config, int N>
 struct ScoreDerivative {

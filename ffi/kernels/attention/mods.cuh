@@ -31,6 +31,11 @@ struct ModOperands {
   ModSums<Either<Config::exact_sums, u64, float>> sums[Config::Mods::kSites];
 };
 
+// A query or a key. It lies less than `alignment` past `corner`, which is a multiple of that.
+struct ModPosition {
+  int value, corner = value, alignment = 1;
+};
+
 // The function's value for each score of a patch.
 //
 // Every score calls it with a position that is the thread's first plus a constant. The compiler
@@ -40,8 +45,8 @@ DEVICE Fragment<N> evaluate(const Patch& patch, const Fragment<N>& scores,
                             const Fragment<N>& gradients) {
   using Config = typename Patch::Config;
   constexpr int kArrays = Config::Mods::kArrays;
-  // The mask tells the compiler which bits of a column are known, for `key // 128` and the like.
-  const int first_column = (patch.column & 0x7ffffff & -(N & -N)) + Fragment<N>::first_column();
+  constexpr int kAlignment = N & -N;  // A patch starts at a multiple of N.
+  const int first_column = patch.column + Fragment<N>::first_column();
   const int first_row = patch.own_row(0).position;
   Fragment<N> results;
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -52,7 +57,9 @@ DEVICE Fragment<N> evaluate(const Patch& patch, const Fragment<N>& scores,
       arrays[j] = patch.problem.mods.arrays[j].of(patch.batch, own.head);
     }
     auto at = [&](int step, float score, float gradient) {
-      const int row = first_row + rows_down, column = first_column + step;
+      const ModPosition row = {first_row + rows_down};
+      const ModPosition column = {first_column + step,
+                                  patch.column + step / kAlignment * kAlignment, kAlignment};
       const int ahead = (first_column - first_row) + (step - rows_down);
       return Config::rows_are_keys ? Function::of(arrays, score, gradient, column, row, -ahead)
                                    : Function::of(arrays, score, gradient, row, column, ahead);

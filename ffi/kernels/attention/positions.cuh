@@ -71,6 +71,7 @@ struct PositionsMap {
 template <bool RAGGED, bool ONCE = false>
 struct CopyByTma {
   u32 barrier;
+  int feature = 0;
 
   template <int ROWS, int COLUMNS>
   DEVICE void operator()(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from,
@@ -80,9 +81,9 @@ struct CopyByTma {
       const int present = imax(imin(range.length - range.first, ROWS), 0);
       const int end = range.batch * from.batch_step + range.head * from.head_step +
                       (range.first + present) * from.position_step;
-      tile.template load<ONCE>(from.map, barrier, 0, kFar - present, end, kFar);
+      tile.template load<ONCE>(from.map, barrier, feature, kFar - present, end, kFar);
     } else {
-      tile.template load<ONCE>(from.map, barrier, 0, range.head, range.first, range.batch);
+      tile.template load<ONCE>(from.map, barrier, feature, range.head, range.first, range.batch);
     }
   }
 };

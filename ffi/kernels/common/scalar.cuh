@@ -178,6 +178,12 @@ DEVICE T round_away(T x) {
   return ::round(x);
 }
 
+DEVICE float rough_div(float a, float b) { return a * fast_reciprocal(b); }
+DEVICE float rough_exp(float x) { return fast_exp2(x * kLog2e); }
+DEVICE float rough_log(float x) { return fast_log2(x) * kLn2; }
+DEVICE float rough_logistic(float x) { return fast_reciprocal(1 + rough_exp(-x)); }
+DEVICE float rough_tanh(float x) { return fast_tanh(x); }
+
 using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cbrt, ::ceil, ::cos, ::cosh;
 using ::erf, ::erfc, ::exp, ::exp2, ::expm1, ::floor, ::lgamma, ::log, ::log1p, ::log2, ::pow;
 using ::rsqrt, ::sin, ::sinh, ::sqrt, ::tan, ::tanh;

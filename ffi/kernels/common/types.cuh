@@ -55,6 +55,8 @@ constexpr int kWarp = 32;
 constexpr int kWarpgroup = 128;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
 constexpr float kLargestFloat = __builtin_bit_cast(float, 0x7f7fffff);
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
 
 constexpr u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 constexpr float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -1,6 +1,6 @@
 """The `cudnn` back end, through `jax.nn.dot_product_attention`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxplay._attention.backends.math import zero_past
 from jaxplay._attention.operands import MAIN, Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime import device
-from jaxplay._runtime.features import TRAINING, Support
+from jaxplay._runtime.features import TRAINING, Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
 # `shared_dropout` does nothing without dropout itself.
@@ -26,7 +26,7 @@ SUPPORT = Support(
 _MAX_GRID = 65535
 
 
-def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> list[str]:
     gpu = device.present_device()
     reasons = []
     if gpu is None or policy.device != gpu:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ Product = Callable[[str, jax.Array, jax.Array], jax.Array]  # As `jnp.einsum`.
 _LARGEST_TF32 = float.fromhex("0x1.ffcp127")
 
 
-def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> list[str]:
     """It takes every device, type and size."""
     return []
 
@@ -81,8 +81,6 @@ def attention_weights(
     scores = product("...tkgh,...skh->...kgts", query, key)
     scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
     if (visible := _visible(x, spec)) is None and spec.score_mod is None:
-        if spec.scale > 0 and spec.soft_cap is None and not {"scale", "sinks"} & set(x):
-            return _plain_softmax(scores, spec.scale, wide)
         return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
 
     # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
@@ -101,7 +99,7 @@ def _product(x: Operands, policy: Policy, axes: str, a: jax.Array, b: jax.Array)
     applies = x.query.dtype in (np.float32, policy.arithmetic.operand_type(np.dtype(np.float32)))
     product = functools.partial(jnp.einsum, axes, precision=precision)
     if x.query.dtype == np.float32 and precision != lax.Precision.HIGHEST:
-        b = _within_tf32(b)
+        b = within_tf32(b)
     return rounded(product, a, b, format if applies else None)
 
 
@@ -128,7 +126,7 @@ _narrow_product.defvjp(
 )
 
 
-def _within_tf32(array: jax.Array) -> jax.Array:
+def within_tf32(array: jax.Array) -> jax.Array:
     """The largest floats would round to infinity, which a weight of zero does not hide."""
     return jnp.where(jnp.abs(array) > _LARGEST_TF32, array * np.float32(1 - 2**-11), array)
 
@@ -200,15 +198,6 @@ def _at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
 
 
 _at_most.defjvp(lambda primals, tangents: (_at_most(*primals), tangents[0]))
-
-
-def _plain_softmax(scores: jax.Array, scale: float, wide: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """With nothing between a reduction and its use, XLA makes this one pass over the scores."""
-    top = jnp.max(lax.stop_gradient(scores), axis=-1, keepdims=True, initial=-jnp.inf)
-    weights = jnp.exp((scores - top) * scale)
-    total = jnp.sum(weights, axis=-1, keepdims=True)
-    log_sum_exp = top.astype(wide) * scale + jnp.log(total.astype(wide))
-    return weights / total, log_sum_exp[..., 0]
 
 
 def _softmax(

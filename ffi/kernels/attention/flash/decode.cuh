@@ -12,8 +12,8 @@
 // To fill the GPU, the keys of a tile may be split over several blocks.
 template <class Config>
 struct Decode {
-  static constexpr bool kSplitsKeys = true, kReadsKeysOnce = true;
-  static_assert(Config::packs_heads);
+  static constexpr bool kSplitsKeys = true, kHasParts = true, kReadsKeysOnce = true;
+  static_assert(Config::packs_heads && Config::slices == 1);
 
   SplitOutput<typename Config::Element> split;
   int tile_queries;

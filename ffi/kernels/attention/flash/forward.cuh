@@ -3,10 +3,11 @@
 
 #include "attention/flash/forward_mainloop.cuh"
 
-// A tile's rows are consecutive queries of one head, and one block sees all their keys.
+// A tile's rows are consecutive queries of one head, and one block sees all their keys. Values
+// too wide for the registers are cut into slices, a block for each.
 template <class Config>
 struct Prefill {
-  static constexpr bool kSplitsKeys = false, kReadsKeysOnce = false;
+  static constexpr bool kSplitsKeys = false, kHasParts = Config::slices > 1, kReadsKeysOnce = false;
   static constexpr int kRows = 64 * Config::warpgroups, kValue = Config::value_size;
 
   TensorMap output;
@@ -17,7 +18,7 @@ struct Prefill {
 
   // Each warp rounds its 16 rows into `staging` with stmatrix, and TMA stores them from there.
   DEVICE void store(const Fragment<kValue>& values, const LogSumExp (&log_sum_exp)[2],
-                    const Patch<Config>& patch, int, Tile<kRows, kValue>& staging,
+                    const Patch<Config>& patch, int slice, Tile<kRows, kValue>& staging,
                     const LogSumExps& log_sum_exps) const {
     const int lane = fresh_lane_index();
     UNROLL for (int column = 0; column < kValue; column += 16) {
@@ -26,13 +27,13 @@ struct Prefill {
     }
     store_from_warp([&] {
       UNROLL for (int i = 0; i < staging.kPanels; ++i) {
-        tma_store(output, staging.panel(i, patch.first_row), i * kPanel, patch.head,
-                  patch.tile_row + patch.first_row, patch.batch);
+        tma_store(output, staging.panel(i, patch.first_row), slice * kValue + i * kPanel,
+                  patch.head, patch.tile_row + patch.first_row, patch.batch);
       }
     });
     UNROLL for (int half = 0; half < 2; ++half) {
       const Row row = patch.own_row(half);
-      if (row.position >= patch.problem.queries || values.first_column() != 0) continue;
+      if (row.position >= patch.problem.queries || slice + values.first_column() != 0) continue;
       log_sum_exps.store(patch.problem.query_index(patch.batch, row), log_sum_exp[half]);
     }
   }

@@ -83,13 +83,12 @@ struct ForwardMainloop {
       return {arguments.problem, tile.batch, tile.head, tile.row, 16 * warp, column};
     }
 
+    // Sinks count once.
     DEVICE void start_softmax() {
-      softmax.start(patch_of(work), split_in(query_state.stage()) == 0);  // Sinks count once.
+      softmax.start(patch_of(work), !Mode::kSplitsKeys || part_in(query_state.stage()) == 0);
     }
 
-    DEVICE int split_in(int stage) const {
-      return Mode::kSplitsKeys ? shared.splits[stage].load() : 0;
-    }
+    DEVICE int part_in(int stage) const { return Mode::kHasParts ? shared.parts[stage].load() : 0; }
 
     // Each kind of step returns whether it was the last of its query tile.
 
@@ -211,7 +210,7 @@ struct ForwardMainloop {
       const int stage = query_state.previous().stage();
       const Work done = shared.work[stage].load();
       output.scale_rows(result.normaliser);
-      arguments.mode.store(output, result.log_sum_exp, patch_of(done), split_in(stage),
+      arguments.mode.store(output, result.log_sum_exp, patch_of(done), part_in(stage),
                            shared.rows[stage].output, arguments.log_sum_exps);
       storing = true;
       output.clear();

@@ -43,7 +43,7 @@ struct ForwardStorage {
   // What the producer tells the consumers, with the queries and with the keys.
   Shared<Work> work[kQueryStages];
   Shared<Band> band[kQueryStages];
-  Shared<int> splits[kQueryStages];
+  Shared<int> parts[kQueryStages];  // Which split of the keys, or which slice of the values.
   Shared<Step> steps[kStages];
   Shared<int> next_columns[kStages];
   Pipeline<kQueryStages> query_pipeline;
@@ -60,11 +60,12 @@ struct ForwardProducer {
   PipelineState<Config::query_stages> query_state;
   PipelineState<Config::stages> key_state;
   PositionRange owed = {0, 0, Work::kNone, 0};  // The values of the keys that went out last.
+  int owed_feature = 0;
 
   DEVICE void run() {
     const Schedule& schedule = arguments.schedule;
     for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
-      load_tile(schedule.locate(tile, arguments.problem, arguments.mode.splits()));
+      load_tile(schedule.locate(tile, arguments.problem, arguments.mode.splits() * Config::slices));
       if (Config::query_stages == 1) load_owed_values();
     }
     load_owed_values();
@@ -78,6 +79,8 @@ struct ForwardProducer {
     const auto& problem = arguments.problem;
     const int height = arguments.mode.queries_per_tile();
     const int packed = Config::packs_heads ? problem.packed_heads.value : 1;
+    const int slice = index.rank % Config::slices;
+    index.rank /= Config::slices;
     const Split split = arguments.mode.take_split(index.rank);
     const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
     const int query = height * problem.tile_of_rank(batch, index.head, index.rank,
@@ -90,7 +93,7 @@ struct ForwardProducer {
     shared.query_pipeline.producer_acquire(query_state);
     shared.work[stage].store({batch, head, query, problem.scale.at(batch, head)});
     shared.band[stage].store(tiles.band);
-    if constexpr (Mode::kSplitsKeys) shared.splits[stage].store(split.index);
+    if constexpr (Mode::kHasParts) shared.parts[stage].store(split.index + slice);
     const int bytes = Storage::QueryTile::kPanels * height * packed * kPanelRowBytes;
     const u32 barrier = shared.query_pipeline.producer_expect(query_state, bytes);
     shared.rows[stage].queries.load(arguments.query, barrier, 0, head, query, batch);
@@ -108,7 +111,7 @@ struct ForwardProducer {
                                                   bias.own_batch(batch));
       }
       load_owed_values();
-      owed = keys;
+      owed = keys, owed_feature = slice * Config::value_size;
       key_state.advance();
     }
     while (!(step.flags & Step::kLast));
@@ -134,8 +137,9 @@ struct ForwardProducer {
     const auto state = key_state.previous();
     shared.value_pipeline.producer_acquire(state);
     const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
-    arguments.kv.load_values(shared.values[state.stage()], owed,
-                             CopyByTma<Config::ragged, Mode::kReadsKeysOnce>{barrier});
+    arguments.kv.load_values(
+        shared.values[state.stage()], owed,
+        CopyByTma<Config::ragged, Mode::kReadsKeysOnce>{barrier, owed_feature});
     owed.first = Work::kNone;
   }
 };

@@ -1,5 +1,7 @@
 """The `efficient` back end: launch plans for the kernels in ffi/kernels/attention/efficient."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,7 +12,7 @@ from jaxplay._attention.lowering.mods import kernel as mods
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import why_not_ampere
-from jaxplay._runtime.features import TRAINING, Support
+from jaxplay._runtime.features import TRAINING, Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
 __all__ = ["SUPPORT", "backward", "forward", "why_not"]
@@ -18,7 +20,7 @@ __all__ = ["SUPPORT", "backward", "forward", "why_not"]
 SUPPORT = Support(dict.fromkeys(TRAINING, options.FEATURES))
 
 
-def why_not(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> list[str]:
     reasons = why_not_ampere(policy.device)
     if x.query.dtype not in (jnp.float16, jnp.bfloat16, np.float32):
         reasons.append(

@@ -61,7 +61,7 @@ def launch_mainloop(
 ) -> None:
     sizes, packed, ragged = call.sizes, mode.packed_heads or 1, call.spec.has_lengths
     heads = sizes.heads // packed
-    tiles_per_head = ceil_div(sizes.queries, mode.queries) * mode.splits
+    tiles_per_head = ceil_div(sizes.queries, mode.queries) * mode.splits * HeadSizes.of(call).slices
     all_tiles = sizes.batch * heads * tiles_per_head
     counter = None
     if call.is_masked and all_tiles > call.device.multiprocessors:

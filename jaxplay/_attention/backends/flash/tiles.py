@@ -21,11 +21,13 @@ class HeadSizes:
     """Rounded up to the depth of one wgmma. TMA fills the rest with zeros."""
 
     head_size: int
-    value_size: int
+    value_size: int  # Of one slice.
+    slices: int  # Values too wide for the registers are cut at a panel, and blocks share them out.
 
     @classmethod
     def of(cls, call: Call) -> Self:
-        return cls(round_up(call.sizes.head_size, 16), round_up(call.sizes.value_size, 16))
+        head, value = (round_up(n, 16) for n in (call.sizes.head_size, call.sizes.value_size))
+        return cls(head, value, 1) if value <= 256 else cls(head, round_up(value // 2, PANEL), 2)
 
     @property
     def widest(self) -> int:
@@ -56,6 +58,10 @@ def _row_bytes(size: int, multiple: int = PANEL) -> int:
     return 2 * round_up(size, multiple)
 
 
+def _light_mods(call: Call, *options: str) -> set[str]:
+    return set(options) if call.mods.code.is_light else set()
+
+
 # The forward
 
 
@@ -70,15 +76,15 @@ def decode_tiles(call: Call) -> ForwardTiles:
         ForwardTiles(warpgroups=1, keys=64, stages=3, query_stages=1),
         ForwardTiles(warpgroups=1, keys=64, stages=2, query_stages=1),
     ]
-    if size <= 128:
-        stages = 3 if size <= 64 else 2
-        candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=stages, query_stages=2))
+    if size <= 64:
+        candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=3, query_stages=2))
     return _first_that_fits(call, candidates)
 
 
 def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
     size, costly = HeadSizes.of(call).widest, Options.of(call).costly
-    if size <= 64 and not costly:
+    # A mask keeps to tiles of 128, which fit the blocks of sparse masks.
+    if size <= 64 and not costly - _light_mods(call, "has_score_mod"):
         yield _for_small_heads(call.sizes.queries, call.sizes.keys)
     elif size <= 64:
         # A bias leaves each warp much to wait for, which more warps hide.
@@ -99,7 +105,10 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
     else:
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
+        if size > 256 and "has_mask" not in costly:  # A mask comes in words.
+            yield ForwardTiles(warpgroups=2, keys=48, stages=2, query_stages=1)
         yield ForwardTiles(warpgroups=2, keys=32, stages=2, query_stages=1)
+        yield ForwardTiles(warpgroups=1, keys=32, stages=2, query_stages=1)
 
 
 def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
@@ -125,7 +134,7 @@ def _first_that_fits(call: Call, candidates: Iterable[ForwardTiles]) -> ForwardT
 
 def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
     """The size of `ForwardStorage`."""
-    head, value = _row_bytes(call.sizes.head_size), _row_bytes(call.sizes.value_size)
+    head, value = _row_bytes(call.sizes.head_size), _row_bytes(HeadSizes.of(call).value_size)
     of_bias = 4 * tiles.warpgroups * bias.buffer_bytes(call.bias, tiles.keys, transposed=False)
     if tiles.staged_bias:
         of_bias = tiles.stages * tiles.rows * _row_bytes(tiles.keys)
@@ -146,15 +155,15 @@ def backward_tiles(call: Call) -> BackwardTiles:
 
 
 def _backward_candidates(call: Call) -> Iterator[BackwardTiles]:
-    sizes, is_plain, queries = HeadSizes.of(call), not Options.of(call).costly, call.sizes.queries
-    if sizes.widest <= 64 and is_plain:
+    sizes, costly, queries = HeadSizes.of(call), Options.of(call).costly, call.sizes.queries
+    if sizes.widest <= 64 and not costly - _light_mods(call, "has_score_mod", "has_mask_mod"):
         if round_up(queries, 96) <= 0.75 * round_up(queries, 128):  # A quarter less padding.
             yield BackwardTiles(queries=96, keys=128, stages=3)
         yield BackwardTiles(queries=128, keys=128, stages=2)
     elif sizes.widest <= 128:
         yield BackwardTiles(queries=64, keys=128, stages=3)
         yield BackwardTiles(queries=64, keys=128, stages=2)
-    elif is_plain and 128 < sizes.head_size <= 192 and sizes.head_size + sizes.value_size <= 320:
+    elif not costly and 128 < sizes.head_size <= 192 and sizes.head_size + sizes.value_size <= 320:
         # Twice the keys halve the additions to the query gradient, which bound the tiles of 64
         # keys. Fewer queries make room for their sums.
         yield BackwardTiles(queries=48, keys=128, stages=2)

@@ -15,18 +15,33 @@ from jaxplay._attention.lowering.mods.dependence import GRADIENT, Varies, depend
 from jaxplay._attention.lowering.mods.expressions import DIAGONAL, KEY, QUERY, SCORE, Expressions
 from jaxplay._codegen import build, derivative, source
 from jaxplay._codegen.build import apply
-from jaxplay._codegen.nodes import FLOAT32, INT32, Node, Stored, constant, in_order
+from jaxplay._codegen.nodes import FLOAT32, INT32, Node, Stored, constant, in_order, named
 from jaxplay._runtime.kernel import Source
 
 MOST_ARRAYS = 48  # Tables, captured arrays and gradients together. Arguments must fit in 4 KB.
 _MOST_REPEATED = 8  # The instructions that are cheaper than a table.
+_MOST_LIGHT = (
+    24  # The instructions of one score, in all functions, that leave the tiles as they are.
+)
 _MOST_UNROLLED = 80  # The instructions of one score. More would take too long to compile.
 
 POSITIONS = {Varies.WITH_KEY: KEY, Varies.WITH_QUERY: QUERY, Varies.WITH_DIAGONAL: DIAGONAL}
-_PARAMETERS = {each.detail: each.detail for each in (SCORE, GRADIENT, QUERY, KEY, DIAGONAL)}
+# A position lies less than its `alignment` past its `corner`, which is a multiple of that.
+_CORNERS = {
+    each: (
+        named(f"{each.detail}.corner", INT32, each.bounds),
+        named(f"{each.detail}.alignment", INT32, (1, 256)),
+    )
+    for each in (QUERY, KEY)
+}
+_PARAMETERS: dict[Hashable, str] = {
+    **{each.detail: each.detail for each in (SCORE, GRADIENT, DIAGONAL)},
+    **{each.detail: f"{each.detail}.value" for each in _CORNERS},
+    **{each.detail: each.detail for pair in _CORNERS.values() for each in pair},
+}
 _SIGNATURE = (
-    "static DEVICE float of(const ScalarArray* arrays, float score, float gradient, int query, "
-    "int key, int diagonal)"
+    "static DEVICE float of(const ScalarArray* arrays, float score, float gradient, "
+    "ModPosition query, ModPosition key, int diagonal)"
 )
 
 
@@ -52,6 +67,7 @@ class Site(NamedTuple):
 class Code:
     source: Source
     arrays: tuple[Hashable, ...] = ()  # Each is a `Table`, or the name of an operand.
+    is_light: bool = True  # It needs few registers of its own.
 
 
 NO_CODE = Code(Source("static constexpr int kArrays = 1, kSites = 1;"), ())
@@ -65,9 +81,11 @@ def sites_of(expressions: Expressions) -> list[Site]:
 
 
 @functools.lru_cache(maxsize=64)
-def write(expressions: Expressions, sites: tuple[Site, ...] | None = None) -> Code:
+def write(
+    expressions: Expressions, sites: tuple[Site, ...] | None = None, is_16_bit: bool = False
+) -> Code:
     """For the forward, or with `sites` for the backward."""
-    writer, lines = _Writer(), []
+    writer, lines = _Writer(is_16_bit), []
     if expressions.score is not None:
         lines += writer.function("Score", expressions.score)
     if expressions.mask is not None:
@@ -86,7 +104,10 @@ def write(expressions: Expressions, sites: tuple[Site, ...] | None = None) -> Co
     # C++ has no empty arrays.
     arrays, sums = max(len(writer.arrays), 1), max(len(sites or ()), 1)
     lines.append(f"static constexpr int kArrays = {arrays}, kSites = {sums};")
-    return Code(Source("\n".join(lines), "common/scalar.cuh"), tuple(writer.arrays))
+    slopes = [] if sites is None else [expressions.score_slope, *(site.slope for site in sites)]
+    keeps_scores = SCORE in in_order(*filter(None, slopes))
+    is_light = writer.cost <= _MOST_LIGHT and not keeps_scores
+    return Code(Source("\n".join(lines), "common/scalar.cuh"), tuple(writer.arrays), is_light)
 
 
 def _times_gradient(slope: Node) -> Node:
@@ -105,22 +126,44 @@ def is_worth_a_table(node: Node, varies: dict[Node, Varies]) -> bool:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, is_16_bit: bool) -> None:
+        self._is_16_bit = is_16_bit
+        self.cost = 0
         self.arrays: list[Hashable] = []
 
     def function(self, name: str, root: Node, *, fuses: bool = True) -> list[str]:
         root = _with_tables(root, dependence(root))
+        if self._is_16_bit:
+            root = source.approximated(root, SCORE)
         nodes = in_order(root)
         loaded = (node.detail.name for node in nodes if node.op == "load")
         self.arrays = list(dict.fromkeys([*self.arrays, *loaded]))
-        is_unrolled = sum(map(source.cost, nodes)) <= _MOST_UNROLLED
+        cost = sum(map(source.cost, nodes))
+        self.cost += cost
         return [
             f"struct {name} {{",
-            f"static constexpr bool kUnrolled = {int(is_unrolled)};",
+            f"static constexpr bool kUnrolled = {int(cost <= _MOST_UNROLLED)};",
             f"{_SIGNATURE} {{",
-            *source.statements(root, _PARAMETERS, self.arrays, fuses=fuses),
+            *source.statements(
+                build.rewritten(root, _from_corner), _PARAMETERS, self.arrays, fuses=fuses
+            ),
             "}};",
         ]
+
+
+def _from_corner(node: Node) -> Node:
+    """`key // 128` is the same for a whole patch, which the C++ compiler would not see."""
+    if node.op not in ("div", "rem") or node.args[0] not in _CORNERS:
+        return node
+    position, divisor = node.args
+    if not divisor.is_constant() or divisor.detail <= 0:
+        return node
+    corner, alignment = _CORNERS[position]
+    shared = apply(node.op, corner, divisor)
+    if node.op == "rem":
+        shared = apply("add", shared, apply("sub", position, corner))
+    chosen = apply("select", apply("eq", apply("rem", divisor, alignment), 0), node, shared)
+    return dataclasses.replace(chosen, bounds=node.bounds)
 
 
 def _with_tables(root: Node, varies: dict[Node, Varies]) -> Node:

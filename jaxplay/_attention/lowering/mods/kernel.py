@@ -61,7 +61,7 @@ class KernelMods:
         if spec.mods:
             expressions, values = Expressions.of(x, spec), Values(x, x.sizes.batch_shape)
             sites = None if active is None else _sites(expressions, x, active)
-            self.code = code.write(expressions, sites)
+            self.code = code.write(expressions, sites, x.query.dtype.itemsize == 2)
             self._sums = [Sums(plan, s, values, x.sizes, policy.deterministic) for s in sites or ()]
         self.has_exact_sums = policy.deterministic and bool(self._sums)
         self.struct: Struct = {

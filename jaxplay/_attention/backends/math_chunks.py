@@ -1,0 +1,130 @@
+"""Plain or causal attention on XLA's matmuls, a chunk of queries at a time.
+
+Automatic choice gives it heads too wide for a fused kernel to reuse what it loads. It has the
+kernels' arithmetic: products in the inputs' type, and all else in float32. Only one chunk's scores
+exist at once, and a causal chunk leaves out the keys that it cannot see.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention.backends.math import within_tf32
+from jaxplay._attention.lowering.saved import Saved
+from jaxplay._attention.operands import MAIN, Operands
+from jaxplay._attention.spec import Spec
+from jaxplay._runtime.integers import ceil_div, round_up
+
+MOST_SCORES = 2**27  # Of a chunk. Each copy of them takes 512 MB.
+_MOST_CHUNKS = 16  # They are unrolled.
+_LEAST_ROWS = 512  # With fewer, adding up the chunks' gradients costs more than their scores.
+_ALIGNMENT = 8  # XLA would pad the scores to this, which costs far more than padding the inputs.
+
+_product = functools.partial(jnp.einsum, precision="default", preferred_element_type=np.float32)
+
+
+def count_chunks(x: Operands, spec: Spec) -> int | None:
+    """None if it cannot take the call."""
+    is_plain = spec.soft_cap is None and spec.bounds in ((None, None), (None, 0))
+    if x.names != MAIN or not is_plain:
+        return None
+    sizes = x.sizes
+    most = min(max(sizes.queries * sizes.group // _LEAST_ROWS, 1), sizes.queries, _MOST_CHUNKS)
+    needed = ceil_div(sizes.batch * sizes.heads * sizes.queries * sizes.keys, MOST_SCORES)
+    wanted = 1 if spec.bounds[1] is None else min(sizes.queries // (2 * _LEAST_ROWS), 4)
+    return max(needed, wanted, 1) if needed <= most else None
+
+
+def attend(x: Operands, spec: Spec) -> tuple[jax.Array, jax.Array]:
+    query, key, value = _prepared(x, spec)
+    outputs: list[jax.Array] = []
+    log_sum_exps = []
+    for rows, seen in _chunks(x, spec):
+        if outputs:  # Keeps XLA from holding every chunk's scores at once.
+            query, outputs[-1] = lax.optimization_barrier((query, outputs[-1]))
+        logits = _logits(query[..., rows, :], key[..., :seen, :], rows.start, x, spec)
+        weights = jax.nn.softmax(logits).astype(query.dtype)
+        output = _product("...gts,...sv->...gtv", weights, value[..., :seen, :])
+        outputs.append(output.astype(query.dtype))
+        log_sum_exps.append(jax.nn.logsumexp(logits, -1, keepdims=True))
+    return _joined(outputs, x), _joined(log_sum_exps, x)[..., 0]
+
+
+def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
+    query, key, value = _prepared(x, spec)
+    dtype, products = query.dtype, saved.output.astype(np.float32) * saved.output_gradient
+    delta = _grouped((products.sum(-1) - saved.residual_gradient)[..., None], x)
+    output_gradient = _grouped(saved.output_gradient, x)
+    of_queries: list[jax.Array] = []
+    of_keys, of_values = (jnp.zeros_like(each, np.float32) for each in (key, value))
+    for rows, seen in _chunks(x, spec):
+        if of_queries:
+            chained = query, output_gradient, of_keys, of_values, of_queries[-1]
+            query, output_gradient, of_keys, of_values, of_queries[-1] = lax.optimization_barrier(
+                chained
+            )
+        q, k, do = query[..., rows, :], key[..., :seen, :], output_gradient[..., rows, :]
+        weights = jax.nn.softmax(_logits(q, k, rows.start, x, spec)).astype(dtype)
+        moved = _product("...gtv,...sv->...gts", do, value[..., :seen, :]) - delta[..., rows, :]
+        # A hidden weight's gradient may have overflowed.
+        of_scores = jnp.where(weights == 0, 0, weights * moved).astype(dtype)
+        of_queries.append(
+            (_product("...gts,...sh->...gth", of_scores, k) * spec.scale).astype(dtype)
+        )
+        of_keys += _padded(_product("...gts,...gth->...sh", of_scores, q), key.shape[-2])
+        of_values += _padded(_product("...gts,...gtv->...sv", weights, do), key.shape[-2])
+    of_keys, of_values = (
+        jnp.swapaxes(each[..., : x.sizes.keys, :].astype(dtype), -2, -3)
+        for each in (of_keys * spec.scale, of_values)
+    )
+    return Operands(query=_joined(of_queries, x), key=of_keys, value=of_values)
+
+
+def _chunks(x: Operands, spec: Spec) -> Iterator[tuple[slice, int]]:
+    """The queries of each, and how many keys they see."""
+    queries, keys = (round_up(n, _ALIGNMENT) for n in (x.sizes.queries, x.sizes.keys))
+    step = round_up(ceil_div(queries, count_chunks(x, spec) or 1), _ALIGNMENT)
+    for first in range(0, queries, step):
+        yield slice(first, first + step), keys if spec.bounds[1] is None else first + step
+
+
+def _logits(query: jax.Array, key: jax.Array, first: int, x: Operands, spec: Spec) -> jax.Array:
+    scaled = _product("...gth,...sh->...gts", query, key) * spec.scale
+    # Or XLA could fuse the product into the softmax's subtraction, where a huge logit would not
+    # cancel itself.
+    logits = jnp.minimum(scaled, jnp.finfo(np.float32).max)
+    if spec.bounds[1] is None and key.shape[-2] == x.sizes.keys:
+        return logits
+    row, column = (lax.broadcasted_iota(np.int32, logits.shape, logits.ndim - i) for i in (2, 1))
+    last = (
+        x.sizes.keys - 1 if spec.bounds[1] is None else jnp.minimum(first + row, x.sizes.keys - 1)
+    )
+    return jnp.where(column <= last, logits, -jnp.inf)
+
+
+def _prepared(x: Operands, spec: Spec) -> tuple[jax.Array, ...]:
+    """The query as (..., K, group, T, H), and the others as (..., K, S, H)."""
+    key, value = (_padded(jnp.swapaxes(each, -2, -3)) for each in (x.key, x.value))
+    if spec.bounds[1] is not None and key.dtype == np.float32:
+        key, value = within_tf32(key), within_tf32(value)
+    return _grouped(x.query, x), key, value
+
+
+def _grouped(array: jax.Array, x: Operands) -> jax.Array:
+    split = array.reshape(*array.shape[:-2], x.sizes.key_heads, x.sizes.group, array.shape[-1])
+    return _padded(jnp.moveaxis(split, -4, -2))
+
+
+def _joined(chunks: list[jax.Array], x: Operands) -> jax.Array:
+    """Undoes `_grouped`."""
+    whole = jnp.moveaxis(jnp.concatenate(chunks, -2)[..., : x.sizes.queries, :], -2, -4)
+    return whole.reshape(*x.query.shape[:-1], -1)
+
+
+def _padded(array: jax.Array, length: int | None = None) -> jax.Array:
+    extra = (length or round_up(array.shape[-2], _ALIGNMENT)) - array.shape[-2]
+    return jnp.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, extra), (0, 0)]) if extra else array
