@@ -70,6 +70,19 @@ def _jaxplay(implementation: str | None, case: Attention) -> Function:
     return jax.tree_util.Partial(attend, jax.device_put(case.rule.arrays))
 
 
+def _found_by_accelerate(case: Attention) -> Function:
+    if not case.causal or case.group not in ("dense", "nearby"):
+        raise UnsupportedError("it is for the dense causal cases")
+
+    def stock(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        k, v = (x.repeat(case.heads // case.key_heads, 2) for x in (k, v))
+        scores = jnp.einsum("btnh,bsnh->bnts", q / case.size**0.5, k)
+        weights = jax.nn.softmax(jnp.where(_dense_mask(case), scores, -1e9).astype(np.float32))
+        return jnp.einsum("bnts,bsnh->btnh", weights.astype(v.dtype), v)
+
+    return jaxplay.accelerate(stock)
+
+
 def _jaxplay_with_mask_mod(case: Attention) -> Function:
     if not case.causal or case.group != "dense":
         raise UnsupportedError("it is for the dense causal cases")
@@ -198,6 +211,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Attention], Function]] = {
     "jaxplay-efficient": functools.partial(_jaxplay, "efficient"),
     "jaxplay-mask": _jaxplay_with_mask_array,
     "jaxplay-mask-mod": _jaxplay_with_mask_mod,
+    "jaxplay-accelerate": _found_by_accelerate,
     "jax-cudnn": functools.partial(_jax_nn, "cudnn"),
     "jax-xla": functools.partial(_jax_nn, "xla"),
     "fa3": _fa3,

@@ -207,6 +207,7 @@ def _near(name: str, change: str, **fields: Any) -> Case:
 CASES += [
     _near("d128-4k-causal", "b5-3000-f16", batch=5, queries=3000, keys=3000, dtype="float16"),
     _near("d64-4k", "b7-2500-f16", batch=7, queries=2500, keys=2500, dtype="float16"),
+    _near("d64-4k-causal", "b8-2048-h12", batch=8, queries=2048, keys=2048, heads=12, key_heads=12),
     _near("vit-197", "b200-257", batch=200, queries=257, keys=257),
     _near("t5-bias", "b24-760-f16", batch=24, queries=760, keys=760, dtype="float16"),
     _near("mla-192-128", "b3-3000", batch=3, queries=3000, keys=3000),

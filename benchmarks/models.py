@@ -61,7 +61,7 @@ class Layers:
         return self.dense(out.reshape(x.shape), x.shape[-1])
 
 
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(np.float32), labels).mean()
 
 
@@ -71,9 +71,7 @@ def gpt2(layers: Layers, attend: Attend, tokens: jax.Array, depth: int = 12) -> 
     for _ in range(depth):
         x += layers.attention(x, attend, is_causal=True)
         x += layers.mlp(x)
-    return _cross_entropy(
-        layers.norm(x) @ embedding.T.astype(layers.dtype), jnp.roll(tokens, -1, 1)
-    )
+    return cross_entropy(layers.norm(x) @ embedding.T.astype(layers.dtype), jnp.roll(tokens, -1, 1))
 
 
 def _rotated(x: jax.Array) -> jax.Array:
@@ -96,7 +94,7 @@ def llama(layers: Layers, attend: Attend, tokens: jax.Array) -> jax.Array:
         gate, value = jnp.split(layers.dense(layers.norm(x, False), 2 * 5632, False), 2, axis=-1)
         x += layers.dense(jax.nn.silu(gate) * value, 2048, False)
     logits = layers.dense(layers.norm(x, False), 32000, False)
-    return _cross_entropy(logits, jnp.roll(tokens, -1, 1))
+    return cross_entropy(logits, jnp.roll(tokens, -1, 1))
 
 
 def convnext(layers: Layers, _: Attend, images: jax.Array) -> jax.Array:
@@ -108,7 +106,7 @@ def convnext(layers: Layers, _: Attend, images: jax.Array) -> jax.Array:
             branch = layers.mlp(layers.conv(x, width, 7, groups=width))
             x += branch * layers.parameter(width).astype(layers.dtype)
     logits = layers.dense(layers.norm(x.mean((1, 2))), 1000)
-    return _cross_entropy(logits, jnp.arange(len(images)))
+    return cross_entropy(logits, jnp.arange(len(images)))
 
 
 def conformer(layers: Layers, attend: Attend, frames: jax.Array) -> jax.Array:
@@ -122,6 +120,18 @@ def conformer(layers: Layers, attend: Attend, frames: jax.Array) -> jax.Array:
     return jnp.mean((layers.norm(x).astype(np.float32) - jnp.roll(frames, -1, 1)) ** 2)
 
 
+def random_data(shape: tuple[int, ...], tokens: bool) -> np.ndarray:
+    generator = np.random.default_rng(0)
+    if tokens:
+        return generator.integers(32000, size=shape, dtype=np.int32)
+    return generator.standard_normal(shape, np.float32)
+
+
+def random_parameter(shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+    scale = 0.02 if len(shape) == 1 else math.prod(shape[:-1]) ** -0.5
+    return scale * generator.standard_normal(shape, np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     loss: Callable[..., jax.Array]
@@ -129,16 +139,12 @@ class Model:
     tokens: bool = False
 
     def data(self) -> np.ndarray:
-        generator = np.random.default_rng(0)
-        if self.tokens:
-            return generator.integers(32000, size=self.batch, dtype=np.int32)
-        return generator.standard_normal(self.batch, np.float32)
+        return random_data(self.batch, self.tokens)
 
     def initialise(self) -> list[np.ndarray]:
         layers, generator = Layers(None, np.float32), np.random.default_rng(1)
         jax.eval_shape(lambda x: self.loss(layers, lambda q, *_, **__: q, x), self.data())
-        scales = [0.02 if len(s) == 1 else math.prod(s[:-1]) ** -0.5 for s in layers.shapes]
-        return [a * generator.standard_normal(s, np.float32) for a, s in zip(scales, layers.shapes)]
+        return [random_parameter(shape, generator) for shape in layers.shapes]
 
 
 MODELS = {

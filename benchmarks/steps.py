@@ -1,7 +1,12 @@
-"""Times whole training steps, with AdamW, on jaxplay and on stock JAX with cuDNN's attention."""
+"""Times whole training steps, with AdamW, on jaxplay and on stock JAX.
+
+The Flax models are unedited, and run under `accelerate`. The others call jaxplay's attention, and
+in their stock form cuDNN's.
+"""
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -15,9 +20,14 @@ import optax
 
 import jaxplay
 from benchmarks.contenders import Contender
+from benchmarks.flax_models import FLAX_MODELS, FlaxModel, Gpt2
 from benchmarks.measure import time_interleaved
 from benchmarks.models import MODELS, Layers, Model
 from jaxplay.backends import cuda
+from jaxplay.flax import attention_fn
+
+EVERY_MODEL = MODELS | FLAX_MODELS
+_FURTHER_VARIANTS = {"gpt2-small": ["autocast"], "flax-gpt2-2k": ["ported"]}
 
 
 def stock_attention(*arrays: jax.Array, segment_ids: Any = None, **options: Any) -> jax.Array:
@@ -27,7 +37,12 @@ def stock_attention(*arrays: jax.Array, segment_ids: Any = None, **options: Any)
     return jax.nn.dot_product_attention(*arrays, implementation=backend, **options)
 
 
-def loss_function(model: Model, variant: str) -> Callable[..., jax.Array]:
+def loss_function(model: Model | FlaxModel, variant: str) -> Callable[..., jax.Array]:
+    if isinstance(model, FlaxModel):
+        if variant == "ported":
+            return Gpt2(causal_attention=functools.partial(attention_fn, is_causal=True)).apply
+        return model.module.apply if variant == "stock" else jaxplay.accelerate(model.module.apply)
+
     def loss(params: list[jax.Array], data: jax.Array) -> jax.Array:
         layers = Layers(params, np.float32 if variant == "autocast" else jnp.bfloat16)
         attend = stock_attention if variant == "stock" else jaxplay.dot_product_attention
@@ -39,7 +54,7 @@ def loss_function(model: Model, variant: str) -> Callable[..., jax.Array]:
 
 
 class Training:
-    def __init__(self, model: Model, variant: str) -> None:
+    def __init__(self, model: Model | FlaxModel, variant: str) -> None:
         optimiser, loss_of = optax.adamw(1e-4), loss_function(model, variant)
 
         def step(params: Any, state: Any, data: jax.Array) -> tuple[Any, Any, jax.Array]:
@@ -83,21 +98,21 @@ def compare(trainings: dict[str, Training], rounds: int) -> dict[str, dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(EVERY_MODEL)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a file for the times, as JSON")
     options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
+    if unknown := set(options.models) - set(EVERY_MODEL):
         parser.error(f"no model is called {', '.join(unknown)}")
     if not cuda.is_available():
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
 
     def prepare(name: str) -> dict[str, Training]:
         # jaxplay goes first, so it alone pays for XLA's autotuning of the matmuls that all share.
-        variants = ["jaxplay", "stock", *["autocast"] * (name == "gpt2-small")]
-        return {variant: Training(MODELS[name], variant) for variant in variants}
+        variants = ["jaxplay", "stock", *_FURTHER_VARIANTS.get(name, ())]
+        return {variant: Training(EVERY_MODEL[name], variant) for variant in variants}
 
-    names = options.models or list(MODELS)
+    names = options.models or list(EVERY_MODEL)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         prepared = dict(zip(names, pool.map(prepare, names)))
     run: dict[str, Any] = {"device": jax.devices()[0].device_kind, "steps": {}}

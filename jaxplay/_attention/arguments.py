@@ -45,6 +45,9 @@ class Checked(NamedTuple, Generic[Array]):
     offset: Array | None = None
     segments: tuple[Array, Array] | None = None
     dropout_key: Array | None = None
+    kept: Array | None = (
+        None  # In place of a key, dropout's own mask. It broadcasts as a mask does.
+    )
     mod_arrays: dict[str, list[Array]] | None = None  # Those of each of the spec's mods.
 
 

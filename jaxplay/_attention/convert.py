@@ -41,6 +41,7 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
         query_segments=with_rank(query_segments, 1),
         key_segments=with_rank(key_segments, 1),
         seeds=seeds,
+        kept=with_rank(x.kept, 3),
         **(_for_mods(x, tuple(batch), heads) if spec.mods else {}),
     )
 

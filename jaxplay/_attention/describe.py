@@ -35,12 +35,18 @@ def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
     if backend == "math" and dtype.itemsize < 4 and not (policy.narrow_math or choice.for_speed):
         dtype = np.dtype(np.float32)
     cores = predict.for_type(dtype, precision, policy.device)
+    if dtype != x.query.dtype:
+        cores = cores._replace(reasons=tuple(set(cores.reasons) - {predict.USE_16_BITS}))
     if backend == "efficient" and policy.arithmetic.is_true_float32(dtype):
         cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
     (op, products), sizes = _PASSES[which], x.sizes
     scores = sizes.batch * sizes.heads * _scores(spec, sizes.queries, sizes.keys)
     flops = products * scores * (sizes.head_size + sizes.value_size)
-    return Facts(op, 3, backend, flops, cores, reasons_against(choice, policy.order))
+    reasons = reasons_against(choice, policy.order)
+    if backend == "math" and not choice.for_speed:
+        every = sizes.batch * sizes.heads * sizes.queries * sizes.keys
+        reasons += predict.of_scores(every, dtype)
+    return Facts(op, 3, backend, flops, cores, reasons)
 
 
 def _scores(spec: Spec, queries: int, keys: int) -> int:

@@ -27,6 +27,7 @@ _AXES: dict[str, Labels] = {
     "query_segments": (None,),  # (T,)
     "key_segments": (None,),  # (S,)
     "seeds": ("heads", None),  # (N, 2)
+    "kept": ("heads", None, None),  # (N, T, S)
     # What the mods are told. As operands, they stay right under `vmap` and sharding.
     "mod_batch": (),
     "mod_head": ("heads",),

@@ -24,6 +24,7 @@ _PHRASES = {
     "key_segments": "segment_ids",
     "block_mask": "a BlockMask",
     "seeds": "dropout",
+    "kept": "dropout",
     "dropout_rate": "dropout",
     "soft_cap": "a soft cap",
     "moving_band": "a query_offset or a traced window",

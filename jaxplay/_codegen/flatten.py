@@ -28,6 +28,8 @@ from jaxplay._codegen.nodes import (
     Node,
     constant,
     in_order,
+    is_float,
+    named,
 )
 from jaxplay._codegen.source import TYPES
 from jaxplay._rewrite.walker import Nested, called_jaxpr, opened
@@ -71,6 +73,11 @@ def flatten(jaxpr: Nested, inputs: Sequence[Array]) -> Node:
     return node
 
 
+def expand(eqn: Equation, inputs: list[Array]) -> list[Array]:
+    """The results of one equation."""
+    return _Flattener().equation(_Located(eqn, eqn), inputs)
+
+
 class _Flattener:
     def __init__(self) -> None:
         self._work = 0
@@ -83,7 +90,7 @@ class _Flattener:
             return _literal(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
 
         for eqn in body.eqns:
-            results = self._equation(_Located(eqn, outer or eqn), list(map(read, eqn.invars)))
+            results = self.equation(_Located(eqn, outer or eqn), list(map(read, eqn.invars)))
             values.update(zip(eqn.outvars, map(self._remembered, results), strict=True))
         return list(map(read, body.outvars))
 
@@ -99,7 +106,7 @@ class _Flattener:
             at((constant(0, INT32),) * len(array.shape))
         return Array(array.shape, at)
 
-    def _equation(self, located: _Located, inputs: list[Array]) -> list[Array]:
+    def equation(self, located: _Located, inputs: list[Array]) -> list[Array]:
         eqn, name = located.eqn, located.eqn.primitive.name
         if name == "custom_vjp_call":
             raise located.refusal("`custom_vjp` (`custom_jvp` would do)")
@@ -118,6 +125,8 @@ class _Flattener:
             raise located.refusal(f"`{name}` on {odd[0].str_short()}")
         if name in indexing.RULES:
             return indexing.RULES[name](eqn, *inputs)
+        if name == "cumsum" and (counted := _counted(eqn, inputs[0])) is not None:
+            return [counted]
         if name in _REDUCTIONS:
             return [_reduced(_REDUCTIONS[name], inputs[0], eqn.params["axes"], types[-1].shape)]
         if (function := _scalar_function(eqn)) is None:
@@ -177,6 +186,17 @@ def _power(x: Node, exponent: int) -> Node:
         return apply("div", 1, _power(x, -exponent)) if exponent else constant(1, x.dtype)
     half = _power(x, exponent // 2)
     return apply("mul", apply("mul", half, half), x if exponent % 2 else 1) if exponent > 1 else x
+
+
+def _counted(eqn: Equation, array: Array) -> Array | None:
+    """The running sum of a constant, which is how Keras counts positions."""
+    step = array.at(tuple(named(object(), INT32, (0, size - 1)) for size in array.shape))
+    if not step.is_constant() or eqn.params["reverse"] or is_float(step.dtype):
+        return None
+    axis = eqn.params["axis"]
+    return Array(
+        array.shape, lambda i: apply("mul", convert(apply("add", i[axis], 1), step.dtype), step)
+    )
 
 
 def _reduced(op: str, array: Array, axes: Sequence[int], shape: tuple[int, ...]) -> Array:

@@ -148,8 +148,6 @@ def as_filter_gradient(
 ) -> jax.Array:
     """The same as `from_lax_params`, with `rhs` in the place of an output and the result in that of
     a filter. That suits a `rhs` that is larger than the result. It takes no feature groups."""
-    if lhs.dtype != result.dtype or not jnp.issubdtype(lhs.dtype, jnp.floating):
-        return from_lax_params(lhs, rhs, params, result, policy)
     lhs_axes, rhs_axes, result_axes = params["dimension_numbers"]
     x = jnp.transpose(lhs, (lhs_axes[1], *lhs_axes[2:], lhs_axes[0]))
     y = jnp.transpose(rhs, (rhs_axes[1], *rhs_axes[2:], rhs_axes[0]))
@@ -166,3 +164,31 @@ def as_filter_gradient(
     )
     w = jnp.transpose(w, np.argsort((*result_axes[2:], *result_axes[:2])).tolist())
     return shard_like(w, result.sharding)
+
+
+def as_input_gradient(
+    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: ShapedArray, policy: Policy
+) -> jax.Array:
+    """What `from_lax_params` gives for `rhs` with its taps reversed, with `lhs` in the place of an
+    output and the result in that of an input. It takes no batch groups."""
+    lhs_axes, rhs_axes, result_axes = params["dimension_numbers"]
+    y, groups = (
+        jnp.transpose(lhs, (lhs_axes[0], *lhs_axes[2:], lhs_axes[1])),
+        params["feature_group_count"],
+    )
+    w = jnp.transpose(rhs, (*rhs_axes[2:], rhs_axes[1], rhs_axes[0]))
+    *taps, outputs, inputs = w.shape
+    w = w.reshape(*taps, outputs, groups, inputs // groups).swapaxes(-1, -3)
+    axes = []
+    for i, positions in enumerate(y.shape[1:-1]):
+        stride, dilation = params["lhs_dilation"][i], params["rhs_dilation"][i]
+        size, spacing = result.shape[result_axes[2 + i]], params["window_strides"][i]
+        reach = (taps[i] - 1) * dilation
+        before = reach - params["padding"][i][0]
+        after = (positions - 1) * stride + reach - before - (size - 1) * spacing
+        axes.append(Axis(size, taps[i], stride, (before, after), dilation, spacing))
+    operands = Operands(filter=w.reshape(*taps, inputs // groups, -1), output=y)
+    spec = Spec(tuple(axes), groups)
+    x = product(Role.INPUT, operands, spec=spec, policy=policy, dtype=result.dtype)
+    x = jnp.transpose(x, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])).tolist())
+    return shard_like(x, result.sharding)

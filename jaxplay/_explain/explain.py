@@ -1,21 +1,22 @@
 """`explain`: finds every product in a function, and where the user's code asks for it."""
 
-import contextlib
 import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from jaxplay._explain import operations, stock
+from jaxplay._explain import operations, predict, stock
+from jaxplay._explain.advice import Adviser
 from jaxplay._explain.report import Report, Row
+from jaxplay._rewrite.autocast import OPT_OUT
 from jaxplay._rewrite.transform import Arguments, call_pure, separate
-from jaxplay._rewrite.walker import Nested, Walker, nested_jaxprs, opened
+from jaxplay._rewrite.walker import Nested, Walker, in_scope, nested_jaxprs, opened
 from jaxplay._runtime.device import Device, current_device
 from jaxplay._runtime.jaxprs import Equation
 
@@ -37,6 +38,12 @@ def _source(eqn: Equation) -> str | None:
     return None
 
 
+def _scopes(eqn: Equation) -> list[str]:
+    """The names that the model gave, without those of transformations and of `jnp.einsum`."""
+    stack = (x.name for x in eqn.source_info.name_stack.stack if type(x).__name__ == "Scope")
+    return [x for x in stack if "->" not in x and not x.startswith(("jaxplay_", "rematted_"))]
+
+
 def _cell_or_file(name: str) -> str:
     """Jupyter compiles each cell under the name of a temporary file."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -44,12 +51,29 @@ def _cell_or_file(name: str) -> str:
     return label[1] if label else name
 
 
-def _row(eqn: Equation, device: Device | None, source: str, calls: int) -> Row:
+class _Place(NamedTuple):
+    source: str = "unknown"
+    scopes: tuple[str, ...] = ()
+    calls: int = 1
+    is_exempt: bool = False  # From `autocast`.
+    in_attention: Mapping[Equation | None, str] = {}  # See `Adviser`.
+
+
+def _row(eqn: Equation, device: Device | None, place: _Place, adviser: Adviser) -> Row:
     facts = operations.BY_PRIMITIVE[eqn.primitive.name].describe(eqn, device)
     arrays = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    calls, reasons = place.calls, [*facts.cores.reasons, *facts.reasons]
+    if place.is_exempt:
+        reasons = [each for each in reasons if each != predict.USE_16_BITS]
+    if eqn in place.in_attention:  # Its sizes are the model's lengths, which nobody can pad.
+        reasons = [each for each in reasons if not each.endswith(predict.PAD)]
+        reasons.append(place.in_attention[eqn])
+    if eqn.primitive.name == "conv_general_dilated" and device is not None:
+        reasons += adviser.for_conv(eqn)
     return Row(
         op=facts.op,
-        source=source,
+        name="/".join(place.scopes),
+        source=place.source,
         shapes=tuple(tuple(x.shape) for x in arrays[: facts.operands]),
         dtype=operations.operand_type(eqn).name,
         backend=facts.backend,
@@ -58,7 +82,7 @@ def _row(eqn: Equation, device: Device | None, source: str, calls: int) -> Row:
         calls=calls,
         flops=calls * int(facts.flops),
         bytes=calls * sum(x.size * x.dtype.itemsize for x in arrays),
-        reasons=(*facts.cores.reasons, *facts.reasons),
+        reasons=tuple(reasons),
         equation=eqn,
     )
 
@@ -71,23 +95,23 @@ class Explain(Walker):
         self.primitives = frozenset(operations.BY_PRIMITIVE)
         self.rows: list[Row] = []
         self._device = current_device()
-        self._source, self._calls = "unknown", 1
+        self._adviser = Adviser(self._device)
 
-    @contextlib.contextmanager
-    def _within(self, eqn: Equation) -> Iterator[None]:
-        before = self._source, self._calls
-        self._source = _source(eqn) or self._source
-        self._calls *= eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        yield
-        self._source, self._calls = before
-
-    def search(self, jaxpr: Nested) -> None:
+    def search(self, jaxpr: Nested, place: _Place) -> None:
+        # An attention may begin in the caller, and have only a product here.
+        in_attention = {**self._adviser.in_attention(jaxpr), **place.in_attention}
         for eqn in filter(self.holds, opened(jaxpr).eqns):
-            with self._within(eqn):
-                if eqn.primitive.name in self.primitives:
-                    self.rows.append(_row(eqn, self._device, self._source, self._calls))
-                for nested in self._taken(eqn):
-                    self.search(nested)
+            own = _Place(
+                _source(eqn) or place.source,
+                (*place.scopes, *_scopes(eqn)),
+                place.calls * (eqn.params["length"] if eqn.primitive.name == "scan" else 1),
+                place.is_exempt or in_scope(eqn, OPT_OUT),
+                in_attention,
+            )
+            if eqn.primitive.name in self.primitives:
+                self.rows.append(_row(eqn, self._device, own, self._adviser))
+            for nested in self._taken(eqn):
+                self.search(nested, own)
 
     def _taken(self, eqn: Equation) -> list[Nested]:
         branches, platforms = nested_jaxprs(eqn), eqn.params.get("branches_platforms")
@@ -114,5 +138,5 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     pure = functools.partial(call_pure, function, arguments.structure)
     jaxpr = walker.trace(pure, arguments.arrays, arguments.state)[0].jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    walker.search(cast(Nested, live))
+    walker.search(cast(Nested, live), _Place())
     return Report(walker.rows, current_device())

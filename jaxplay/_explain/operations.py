@@ -43,9 +43,12 @@ def register(primitive: str, describe: Describe, sample: Sample | None = None) -
 
 
 def reasons_against(choice: Choice, order: Sequence[str]) -> list[str]:
-    """The reasons against the back ends that a user might have expected instead."""
+    """The reasons against the back ends that a user might have expected instead.
+
+    What they advise is for a user who forced that back end, and is left out.
+    """
     return [
-        f"not {backend}: {reason}"
+        f"not {backend}: {reason.partition(' Use ')[0]}"
         for backend in order
         for reason in choice.reasons.get(backend, ())
         if "no CUDA device" not in reason

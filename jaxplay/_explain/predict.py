@@ -10,8 +10,10 @@ from jaxplay._precision import mode
 from jaxplay._runtime.device import Device
 
 NO_DEVICE = "there is no CUDA device. Under backends.cuda.assume_device, it answers for a GPU."
-TRUE_FLOAT32 = "true float32 has no tensor cores. Use math_mode('default'), or autocast."
-USE_16_BITS = "16 bits run about twice as fast as TF32: use autocast, or math_mode('fast', ...)."
+TRUE_FLOAT32 = "true float32 has no tensor cores."
+USE_16_BITS = "16 bits run about twice as fast as TF32. Use jaxplay.autocast."
+PAD = "Pad them to a multiple of 8."
+_LARGE_BYTES = 2**30
 
 # The first compute capability with tensor cores for each format.
 _SINCE = {
@@ -45,10 +47,22 @@ def for_type(dtype: np.dtype, precision: lax.PrecisionLike, device: Device | Non
             exact = mode.resolve(precision or "default").precision == lax.Precision.HIGHEST
             format = None if exact else "tf32"
         if format is None:
-            return Prediction(None, (TRUE_FLOAT32,))
+            return Prediction(None, (f"{TRUE_FLOAT32} {_for_less_precision()}",))
     if device.compute_capability < _SINCE.get(format or "", (99, 0)):
         return Prediction(None, (f"this GPU has no tensor cores for {format}.",))
-    return Prediction(format, (USE_16_BITS,) * (format == "tf32"))
+    return Prediction(format, (USE_16_BITS,) * (format == "tf32" and dtype == np.float32))
+
+
+def _for_less_precision() -> str:
+    if mode.resolve(None).precision == lax.Precision.HIGHEST:
+        return "Use math_mode('default')."
+    return "Drop the call's `precision`, or the math mode around it."
+
+
+def of_scores(elements: int, dtype: np.dtype) -> list[str]:
+    """A note on a matrix that is stored, if it is large."""
+    size = elements * dtype.itemsize
+    return [f"it stores a matrix of {size / 2**30:.3g} GiB."] * (size >= _LARGE_BYTES)
 
 
 def for_matmul(
@@ -68,7 +82,7 @@ def for_matmul(
     if (rows + columns) * depth < 100:
         return Prediction(None, ("the matrices are too small for tensor cores.",))
     if ragged := [size for size in row_lengths if size * dtype.itemsize % 16]:
-        advice = f"rows of {ragged[0]} elements are slow to load. Pad them to a multiple of 8."
+        advice = f"rows of {ragged[0]} elements are slow to load. {PAD}"
         return prediction._replace(reasons=(*prediction.reasons, advice))
     return prediction
 

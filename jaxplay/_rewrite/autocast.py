@@ -28,6 +28,7 @@ from jax.typing import DTypeLike
 
 from jaxplay._conv.primitive import NAMES as CONV_NAMES
 from jaxplay._precision import mode
+from jaxplay._rewrite.patterns.graph import TRANSPARENT_SCOPE
 from jaxplay._rewrite.transform import Parameters, Result, transform
 from jaxplay._rewrite.walker import (
     Asked,
@@ -43,7 +44,7 @@ from jaxplay._runtime.device import current_device
 from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 from jaxplay._runtime.partition import broadcast_like
 
-_OPT_OUT = "jaxplay_full_precision"
+OPT_OUT = "jaxplay_full_precision"
 _FLOAT32 = np.dtype(np.float32)
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated", *CONV_NAMES.values()}
@@ -141,7 +142,7 @@ class Autocast(Walker):
 
     def _uses_of_operands(self, eqn: Equation, results: tuple[_Use, ...]) -> list[_Use]:
         name, count = eqn.primitive.name, len(eqn.invars)
-        if in_scope(eqn, _OPT_OUT):
+        if in_scope(eqn, OPT_OUT):
             return [_Use.FLOAT32] * count
         if self._narrows(eqn):
             return [_Use.PRODUCT] * 2
@@ -183,7 +184,7 @@ class Autocast(Walker):
         name = eqn.primitive.name
         activation = name in _PRODUCTS or any(_note(value).activation for value in inputs)
         asked = _uses_of_results(eqn, prepared)
-        if in_scope(eqn, _OPT_OUT):
+        if in_scope(eqn, OPT_OUT):
             arrays = None
         elif self._narrows(eqn):
             arrays = self._product(eqn, inputs, asked[0])
@@ -226,7 +227,8 @@ class Autocast(Walker):
             return bind(eqn, *arrays, precision=None, preferred_element_type=sums)[0].astype(dtype)
 
         if stays_wide:
-            return [_with_narrow_derivatives(multiply, self.dtype)(*operands, *others)]
+            with jax.named_scope(TRANSPARENT_SCOPE):
+                return [_with_narrow_derivatives(multiply, self.dtype)(*operands, *others)]
         return [multiply(self.dtype, *operands, *others)]
 
     @staticmethod
@@ -367,7 +369,7 @@ def full_precision(fn: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
     @functools.wraps(fn, updated=())
     def exempt(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with jax.named_scope(_OPT_OUT), mode.autocast_type(None):
+        with jax.named_scope(OPT_OUT), mode.autocast_type(None):
             return fn(*args, **kwargs)
 
     return exempt

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxplay._rewrite.jitted import like_jitted
 from jaxplay._rewrite.walker import Value, Walker
 from jaxplay._runtime.checks import to_device
 
@@ -23,6 +24,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _ARRAYS = (jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_JITTED: type[jax.stages.Wrapped] = type(jax.jit(abs))
 _ARRAY, _NODE = "array", "node"
 
 
@@ -189,4 +191,6 @@ def transform(
             _nnx().update(arguments.nodes, changed)
         return result.value.restore(arrays)[0]
 
+    if isinstance(fn, _JITTED):
+        return like_jitted(fn, transformed, (walker_type, settings))
     return transformed

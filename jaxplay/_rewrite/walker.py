@@ -7,7 +7,8 @@ Loops, branches and the outermost jaxpr get them back in their declared types.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -57,6 +58,25 @@ def in_scope(eqn: Equation, name: str) -> bool:
     return any(scope.name == name for scope in eqn.source_info.name_stack.stack)
 
 
+@contextlib.contextmanager
+def context_of(eqn: Equation, with_names: bool = True) -> Iterator[None]:
+    """New equations get this one's source line, names and mesh."""
+    names = source_info_util.current_name_stack()
+    names += eqn.source_info.name_stack if with_names else source_info_util.new_name_stack()
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def loop_constants(eqn: Equation) -> int:
+    """How many of a scan's first operands are the same in every step."""
+    body = opened(eqn.params["jaxpr"])
+    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(eqn.outvars, body.outvars))
+    return sum(a.aval.shape == b.aval.shape for a, b in zip(eqn.invars, body.invars)) - carried
+
+
 def opened(jaxpr: Nested) -> Jaxpr:
     return cast(Jaxpr, jaxpr.jaxpr) if isinstance(jaxpr, ClosedJaxpr) else jaxpr
 
@@ -76,6 +96,7 @@ def as_declared(value: Value, aval: ShapedArray) -> jax.Array:
 
 class Walker:
     primitives: frozenset[str] = frozenset()  # Those that it looks for.
+    passes_notes_into_loops = False  # Those of a scan's constants.
 
     def __init__(self) -> None:
         self._found: dict[Nested, bool] = {}
@@ -120,11 +141,8 @@ class Walker:
         def read(var: Variable) -> Value:
             return Value(var.val) if isinstance(var, Literal) else values[var]
 
-        outer_names = source_info_util.current_name_stack()
         for eqn in jaxpr.eqns:
-            # New equations get this one's source line, names and mesh.
-            traceback, names = eqn.source_info.traceback, outer_names + eqn.source_info.name_stack
-            with source_info_util.user_context(traceback, name_stack=names), eqn.ctx.manager:
+            with context_of(eqn):
                 results = self.equation(eqn, list(map(read, eqn.invars)), prepared)
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -143,12 +161,21 @@ class Walker:
         return jaxpr, jax.tree.structure(shapes)
 
     def rebuild(
-        self, jaxpr: Nested, inputs: Sequence[Value] | None, asked: Asked
+        self,
+        jaxpr: Nested,
+        inputs: Sequence[Value] | None,
+        asked: Asked,
+        first_notes: Sequence[Hashable] = (),
     ) -> tuple[ClosedJaxpr, list[Hashable]]:
-        """The walked jaxpr, and the notes on its results. With no `inputs` it keeps its types."""
+        """The walked jaxpr, and the notes on its results.
+
+        With no `inputs` it keeps its types, and its first arguments may have notes.
+        """
         types: tuple[tuple[ShapedArray, Hashable], ...]
         if inputs is None:
-            types = tuple((var.aval, None) for var in opened(jaxpr).invars)
+            types = tuple(
+                itertools.zip_longest((var.aval for var in opened(jaxpr).invars), first_notes)
+            )
         else:
             types = tuple((jax.typeof(array), note) for array, note in inputs)
         key = jaxpr, types, asked, inputs is None
@@ -169,6 +196,10 @@ class Walker:
     def enter(self, eqn: Equation, inputs: list[Value], asked: Asked) -> list[Value]:
         """Walks the equation's jaxprs, and evaluates it with the results."""
         name = eqn.primitive.name
+        if name == "scan" and self.passes_notes_into_loops:
+            given = [value.note for value in inputs[: loop_constants(eqn)]]
+            body, _ = self.rebuild(eqn.params["jaxpr"], None, (), given)
+            return self.unchanged(eqn, inputs, jaxpr=_like(eqn.params["jaxpr"], body))
         if name in _CONTROL_FLOW:
             changes = {param: self._same_types(eqn.params[param]) for param in _CONTROL_FLOW[name]}
             return self.unchanged(eqn, inputs, **changes)

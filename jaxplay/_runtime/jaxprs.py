@@ -1,6 +1,6 @@
 """The parts of a jaxpr, typed. JAX's own annotations do not say that variables have shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from jax.core import ShapedArray
@@ -19,9 +19,12 @@ class Equation(Protocol):
     params: Mapping[str, Any]
     invars: Sequence[Variable]
     outvars: Sequence[Variable]
+    effects: Collection[object]
     # JAX does not export the types of these two.
     source_info: Any
     ctx: Any
+
+    def replace(self, **fields: object) -> "Equation": ...
 
 
 class Jaxpr(Protocol):

@@ -16,7 +16,8 @@ def kinds(notebook):
 
 def tables(notebook):
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
-    return [each.data["text/html"] for each in outputs if "text/html" in each.get("data", ())]
+    pages = (each.get("data", {}).get("text/html", "") for each in outputs)
+    return [page for page in pages if "<table" in page]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

@@ -37,7 +37,7 @@ def test_results_and_gradients_are_those_of_lax(options, order):
     step = training(accelerate(function)) if order == "inside" else accelerate(training(function))
     types = types_in(step, X, w)
     assert "conv_general_dilated" not in types
-    assert "jaxplay_conv_filter_gradient" in types
+    assert {"jaxplay_conv_filter_gradient", "jaxplay_conv_input_gradient"} <= set(types)
     assert_close(jax.jit(step)(X, w), jax.jit(training(function))(X, w), 1e-5)
 
 
@@ -93,5 +93,5 @@ def test_it_composes_with_autocast_either_way():
 
 
 def test_unknown_operations_raise():
-    with pytest.raises(ValueError, match=r"ops must hold only.*'attention'"):
-        accelerate(convolve, ops=("conv", "attention"))
+    with pytest.raises(ValueError, match=r"ops must hold only.*'pooling'"):
+        accelerate(convolve, ops=("conv", "pooling"))

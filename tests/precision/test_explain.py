@@ -128,3 +128,73 @@ def test_100_percent_means_every_row():
     with cuda.assume_device((9, 0)):
         assert str(explain(lambda x: x @ x, x)).startswith("100% of")
         assert str(explain(lambda x: (x @ x) @ x[0], x)).startswith("99% of")
+
+
+def test_a_thousand_operations_fit_a_screen():
+    def network(x):
+        for layer in range(250):
+            for part, width in zip("qkv", (64, 128, 64 + 8 * (layer % 40))):
+                with jax.named_scope(f"block_{layer}"), jax.named_scope(part):
+                    x = (x[:, :64] @ jnp.ones((64, width), x.dtype))[:, :64]
+            with jax.named_scope(f"block_{layer}/mlp"):
+                x = x @ jnp.ones((64, 4096), x.dtype)
+        return x
+
+    report = explain(network, shaped(512, 64))
+    assert [row.name for row in report.rows[4:6]] == ["block_1/q", "block_1/k"]
+    _, counts, _, _, costliest, *_, last = lines = str(report).splitlines()
+    assert counts == "Operations: 1000. FLOPs by back end: xla 100%."
+    assert costliest.split()[:3] == ["matmul", "x250", "block_*/mlp"]
+    assert "see report.rows" in last
+    assert len(lines) <= 30
+    assert max(map(len, lines)) <= 120
+
+
+def lax_conv(x, w):
+    return lax.conv_general_dilated(x, w, [1], "SAME", None, None, ("NWC", "WIO", "NWC"))
+
+
+def exactly(function):
+    return lambda *arrays: jax.default_matmul_precision("highest")(function)(*arrays)
+
+
+ATTENTION = [shaped(2, 77, 4, 64, dtype="f4")] * 3
+ADVISED = {
+    "conv": (lax_conv, [X, W]),
+    "int8 conv": (lax_conv, [shaped(*x.shape, dtype="i1") for x in (X, W)]),
+    "exact conv": (exactly(lax_conv), [X, W]),
+    "conv that XLA does best": (lax_conv, [shaped(1, 4, 3), shaped(1, 3, 4096)]),
+    "matmul": (jnp.matmul, [X, shaped(64, 64, dtype="f4")]),
+    "exempt matmul": (jaxplay.full_precision(jnp.matmul), [X, shaped(64, 64, dtype="f4")]),
+    "exact matmul": (exactly(jnp.matmul), [X, shaped(64, 64, dtype="f4")]),
+    "stock attention": (jax.nn.dot_product_attention, ATTENTION),
+    "fused attention": (jaxplay.dot_product_attention, ATTENTION),
+    "exact attention": (exactly(jaxplay.dot_product_attention), ATTENTION),
+    "16 bits on math": (jaxplay.dot_product_attention, [shaped(1, 64, 1, 1024)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", ADVISED)
+@pytest.mark.parametrize(
+    "rewrite", [jaxplay.accelerate, jaxplay.autocast], ids=lambda f: f.__name__
+)
+def test_advice_appears_where_following_it_changes_the_row(name, rewrite):
+    function, inputs = ADVISED[name]
+    before, after = explain(function, *inputs), explain(rewrite(function), *inputs)
+    is_advised = f"Use jaxplay.{rewrite.__name__}" in str(before)
+    assert is_advised == (summary(before) != summary(after))
+    assert f"Use jaxplay.{rewrite.__name__}" not in str(after)
+    assert "Pad" not in str(before)
+
+
+def test_large_score_matrices_and_ragged_products_are_shown():
+    report = explain(jax.nn.dot_product_attention, *[shaped(1, 32768, 16, 64)] * 3)
+    assert "it stores a matrix of 64 GiB" in str(report)
+    (row,) = explain(
+        lax.ragged_dot, shaped(512, 64), shaped(8, 64, 128), shaped(8, dtype="i4")
+    ).rows
+    assert (row.op, row.tensor_cores, row.flops) == (
+        "ragged_matmul",
+        "bfloat16",
+        2 * 512 * 64 * 128,
+    )

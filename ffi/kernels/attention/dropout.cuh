@@ -1,4 +1,4 @@
-// The dropout mask, as jaxplay/_attention/dropout.py defines it.
+// The dropout mask, as jaxplay/_attention/dropout.py defines it, or as an array.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -39,10 +39,19 @@ DEVICE void for_each_draw(const Patch& patch, Visit visit) {
   }
 }
 
+template <int N, class Patch, class Visit>
+DEVICE void for_each_kept(const Patch& patch, Visit visit) {
+  if constexpr (Patch::Config::reads_dropout) {
+    for_each_flag<N>(patch.problem.kept, patch, visit);
+  } else {
+    for_each_draw<N>(patch, visit);
+  }
+}
+
 // The caller applies the gain, once, to its result.
 template <class Patch, int N>
 DEVICE void drop_weights(Fragment<N>& weights, const Patch& patch) {
   if constexpr (Patch::Config::has_dropout) {
-    for_each_draw<N>(patch, [&](int i, bool kept) { weights[i] = kept ? weights[i] : 0; });
+    for_each_kept<N>(patch, [&](int i, bool kept) { weights[i] = kept ? weights[i] : 0; });
   }
 }

@@ -28,21 +28,9 @@ DEVICE void hide_outside_band(Fragment<N>& scores, const Patch& patch, const Ban
 
 template <class Patch, int N>
 DEVICE void hide_by_mask(Fragment<N>& scores, const Patch& patch) {
-  static_assert(N % 32 == 0 || N == 16, "a patch must not straddle words");
-  const auto& mask = patch.problem.mask;
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const Row row = patch.own_row(half);
-    const i64 start = mask.row_start(patch.batch, row.head, row.position);
-    UNROLL for (int word = 0; word < ceil_div(N, 32); ++word) {
-      const u32 bits =
-          mask.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
-      UNROLL for (int i = 16 * word; i < imin(16 * word + 16, scores.kSize); ++i) {
-        if (scores.half(i) == half && !(bits >> scores.column_step(i) % 32 & 1)) {
-          scores[i] = -kInfinity;
-        }
-      }
-    }
-  }
+  for_each_flag<N>(patch.problem.mask, patch, [&](int i, bool visible) {
+    if (!visible) scores[i] = -kInfinity;
+  });
 }
 
 template <class Patch, int N>

@@ -64,7 +64,7 @@ struct Problem {
   PerHead<float> scale, sinks;
   PerHead<u32> row_seed, column_seed;
   Matrices<typename Config::Bias> bias;  // (query, key)
-  Matrices<u32> mask;                    // A bit per column.
+  Matrices<u32> kept, mask;              // A bit per column. The first is dropout's.
   Matrices<typename Config::Segment> row_segments, column_segments;
   Matrices<TileStates> tile_states;
   // If Config::by_work: each head's tiles of rows, longest first, and how many of them are heavy.
@@ -119,3 +119,21 @@ struct Patch {
     return {problem, batch, to_head, tile_row, first_row, to_column};
   }
 };
+
+// Calls visit(i, its flag) for each value i of a fragment of N columns.
+template <int N, class Patch, class Visit>
+DEVICE void for_each_flag(const Matrices<u32>& flags, const Patch& patch, Visit visit) {
+  using Scores = Fragment<N>;
+  static_assert(N % 32 == 0 || N == 16, "a patch must not straddle words");
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const Row row = patch.own_row(half);
+    const i64 start = flags.row_start(patch.batch, row.head, row.position);
+    UNROLL for (int word = 0; word < ceil_div(N, 32); ++word) {
+      const u32 bits =
+          flags.load(start, u32(patch.column) / 32 + word) >> u32(patch.own_column()) % 32;
+      UNROLL for (int i = 16 * word; i < imin(16 * word + 16, Scores::kSize); ++i) {
+        if (Scores::half(i) == half) visit(i, bits >> Scores::column_step(i) % 32 & 1);
+      }
+    }
+  }
+}

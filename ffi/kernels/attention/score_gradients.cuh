@@ -98,7 +98,7 @@ struct ScoreGradients {
   template <class Patch>
   DEVICE void differentiate(const Patch& patch, SharedStatistics<N> statistics) {
     if constexpr (Config::has_dropout) {
-      for_each_draw<N>(patch, [&](int i, bool kept) {
+      for_each_kept<N>(patch, [&](int i, bool kept) {
         const float baseline = scores[i] * statistics(i, Statistics::kDelta);
         scores[i] = kept ? scores[i] : 0;
         gradients[i] =

@@ -18,7 +18,7 @@ from jaxplay._precision.rounding import rounded
 from jaxplay._runtime.features import Pass, Support
 
 _FEATURES = frozenset(
-    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
+    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds", "kept"}
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
     | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
@@ -41,8 +41,10 @@ def attend(
     product = product or functools.partial(_product, x, policy)
     weights, log_sum_exp = attention_weights(x, spec, policy, product)
     *batch, heads, queries, keys = weights.shape
-    if spec.dropout_rate:
+    kept = x.get("kept")
+    if "seeds" in x:
         kept = dropout.kept(x["seeds"], queries, keys, spec.dropout_rate)
+    if kept is not None:
         weights = jnp.where(kept, weights / (1 - spec.dropout_rate), 0)
 
     value = x.value.astype(weights.dtype)

@@ -11,7 +11,7 @@ from jaxplay._runtime.kernel import Source
 
 # Every kernel back end has these, forward and backward.
 FEATURES = frozenset(
-    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds"}
+    {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds", "kept"}
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
     | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
@@ -30,6 +30,7 @@ class Options:
     has_soft_cap: bool
     has_sinks: bool
     has_dropout: bool
+    reads_dropout: bool  # Its mask is an array, and not drawn in the kernel.
     has_score_mod: bool
     has_mask_mod: bool
     Mods: Source
@@ -52,7 +53,8 @@ class Options:
             has_segments="key_segments" in x,
             has_soft_cap=call.spec.soft_cap is not None,
             has_sinks="sinks" in x,
-            has_dropout="seeds" in x,
+            has_dropout="seeds" in x or "kept" in x,
+            reads_dropout="kept" in x,
             has_score_mod=call.spec.score_mod is not None,
             has_mask_mod=call.has_mask_mod,
             Mods=call.mods.code.source,
@@ -70,6 +72,11 @@ class Options:
             bias_gradient=bias_gradient,
             queries_share_bias=bias_gradient and call.x["bias"].shape[-2] == 1,
         )
+
+    @property
+    def reads_words(self) -> bool:
+        """Whether it reads flags that come 32 to a word, which a tile must not straddle."""
+        return self.has_mask or self.reads_dropout
 
     @property
     def costly(self) -> set[str]:

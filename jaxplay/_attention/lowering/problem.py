@@ -42,6 +42,7 @@ def problem(
         "row_seed": _per_head(call, key_seed if transposed else query_seed, 0),
         "column_seed": _per_head(call, query_seed if transposed else key_seed, 0),
         "bias": _matrices(call, call.bias),
+        "kept": _matrices(call, _bits(x["kept"], transposed) if "kept" in x else None),
         **_masks(call, height, width, transposed, sizes.group if transposed else packed_heads),
         "bias_gradient": _matrices(call, bias_gradient),
         "mods": call.mods.struct,
@@ -56,12 +57,16 @@ def problem(
     }
 
 
+def _bits(flags: jax.Array, transposed: bool) -> jax.Array:
+    return tile_states.to_bits(jnp.swapaxes(flags, -1, -2) if transposed else flags)
+
+
 def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) -> Struct:
     """`heads` neighbouring heads share their tile states."""
     x, states = call.x, []
     bits = row_ids = column_ids = packed_states = order = heavy = None
     if "mask" in x:
-        bits = tile_states.to_bits(jnp.swapaxes(x["mask"], -1, -2) if transposed else x["mask"])
+        bits = _bits(x["mask"], transposed)
         states.append(tile_states.of_mask(bits, heads, height, width))
     if "key_segments" in x:
         rows, columns = x["query_segments"], x["key_segments"]

@@ -67,7 +67,7 @@ def _tiles(call: Call) -> Iterator[ForwardTiles]:
     rows = [(1, 1), (2, 1), (4, 1), (8, 1), (4, 2), (8, 2)]
     rows += [(warps, 1) for warps in (3, 5, 6) if warps == ceil_div(sizes.queries, 16)]
     keys = [16, 32, 64, 128]
-    whole = round_up(sizes.keys, 32 if "mask" in call.x else 16)  # A mask comes in words.
+    whole = round_up(sizes.keys, 32 if Options.of(call).reads_words else 16)
     keys += [whole] if whole in (48, 80, 96) else []
     values = {round_up(even_share(sizes.value_size, most), 16) for most in (128, 256)}
     head = round_up(sizes.head_size, 16)

@@ -105,7 +105,7 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
     else:
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
-        if size > 256 and "has_mask" not in costly:  # A mask comes in words.
+        if size > 256 and not Options.of(call).reads_words:
             yield ForwardTiles(warpgroups=2, keys=48, stages=2, query_stages=1)
         yield ForwardTiles(warpgroups=2, keys=32, stages=2, query_stages=1)
         yield ForwardTiles(warpgroups=1, keys=32, stages=2, query_stages=1)

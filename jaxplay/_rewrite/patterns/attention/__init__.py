@@ -1,0 +1,1 @@
+"""Recognises attention that is written as two products and a softmax."""

@@ -1,0 +1,194 @@
+"""Calls jaxplay's attention in the place of what was recognised."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplay._attention import api, arguments
+from jaxplay._attention.spec import Policy
+from jaxplay._codegen import build
+from jaxplay._codegen.evaluate import evaluate, operate
+from jaxplay._codegen.nodes import INT32, Node, Stored, in_order, named
+from jaxplay._rewrite.patterns.attention import formulas
+from jaxplay._rewrite.patterns.attention.folding import all_of
+from jaxplay._rewrite.patterns.attention.options import Options, Positions
+
+Numbers = tuple[int, ...]  # Of factors.
+
+
+class Plan(NamedTuple):
+    """All that is static. Factors are numbered in the order of these roles."""
+
+    sizes: tuple[int, ...]
+    batch: Numbers
+    key_heads: Numbers
+    group: Numbers
+    queries: Numbers
+    keys: Numbers
+    features: Numbers
+    value_features: Numbers
+    operands: tuple[Numbers, ...]  # The factors of the query, key and value as they come.
+    results: tuple[Numbers, ...]  # Those of the output, and of the residual if it is wanted.
+    dtype: np.dtype
+    options: Options
+
+    @property
+    def heads(self) -> Numbers:
+        return self.key_heads + self.group
+
+    @property
+    def positions(self) -> Positions:
+        scores = len(self.batch + self.heads + self.queries + self.keys)
+        return Positions(self.sizes[:scores], self.queries, self.keys)
+
+    def shape(self, *axes: Numbers) -> tuple[int, ...]:
+        return tuple(math.prod(self.sizes[i] for i in axis) for axis in axes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attention(plan: Plan, policy: Policy, *arrays: jax.Array) -> list[jax.Array]:
+    """`arrays` are the query, key and value, then the leaves. Results have an axis per factor."""
+    batch = [(number,) for number in plan.batch]
+    rows = (*batch, plan.queries, plan.heads)
+    columns = (*batch, plan.keys, plan.key_heads)
+    axes = (*rows, plan.features), (*columns, plan.features), (*columns, plan.value_features)
+    query, key, value = (
+        _arranged(plan, array, own, wanted).astype(plan.dtype)
+        for array, own, wanted in zip(arrays, plan.operands, axes)
+    )
+    options, scores = plan.options, _Scores(plan, arrays[3:])
+    mask, mask_mod, is_empty = scores.masks()
+    if is_empty is not None:
+        query = jnp.where(jnp.swapaxes(is_empty, -2, -3), 0, query)
+    lowest, highest = options.band
+    spec, checked = arguments.check(
+        query,
+        key,
+        value,
+        bias=None if options.bias is None else scores.dense(_narrowest(options.bias)),
+        mask=mask,
+        scale=options.scale.detail if options.scale.is_constant() else scores.scalar(options.scale),
+        local_window_size=(None if lowest is None else -lowest, highest),
+        logits_soft_cap=options.soft_cap,
+        score_mod=None if options.score_mod is None else scores.mod(options.score_mod),
+        mask_mod=None if mask_mod is None else functools.partial(scores.mod(mask_mod), None),
+    )
+    gain = options.gain
+    if options.kept is not None:
+        checked = checked._replace(kept=scores.dense(options.kept))
+        if gain > 1:
+            spec, gain = dataclasses.replace(spec, dropout_rate=1 - 1 / gain), 1
+    policy = dataclasses.replace(policy, returns_residual=len(plan.results) > 1)
+    output, residual = api.attend(arguments.on_device(checked), spec, policy)
+    results = [(output if gain == 1 else output * gain, plan.value_features), (residual, ())]
+    own = plan.batch + plan.queries + plan.heads
+    return [
+        _arranged(plan, array, own + last, [(number,) for number in wanted])
+        for (array, last), wanted in zip(results, plan.results)
+    ]
+
+
+def _arranged(plan: Plan, array: jax.Array, own: Numbers, axes: Sequence[Numbers]) -> jax.Array:
+    """The array, whose elements go through the factors `own`, with these axes."""
+    wanted = [number for axis in axes for number in axis]
+    array = array.reshape([plan.sizes[i] for i in own])
+    array = array.transpose(sorted(range(len(own)), key=lambda i: wanted.index(own[i])))
+    present = [i for i, number in enumerate(wanted) if number in own]
+    spread = lax.broadcast_in_dim(array, [plan.sizes[i] for i in wanted], present)
+    return spread.reshape(plan.shape(*axes))
+
+
+def _narrowest(bias: Node) -> Node:
+    """The kernels read a 16-bit bias as it is."""
+    is_widened = bias.op == "convert" and bias.args[0].dtype.name in ("bfloat16", "float16")
+    return bias.args[0] if is_widened else bias
+
+
+class _Scores:
+    """Makes arrays and mods of expressions in the scores' factors."""
+
+    def __init__(self, plan: Plan, leaves: Sequence[jax.Array]) -> None:
+        self._plan, self._positions = plan, plan.positions
+        self._arrays: dict[Hashable, jax.Array] = dict(enumerate(leaves))
+
+    def masks(self) -> tuple[jax.Array | None, Node | None, jax.Array | None]:
+        """The mask array, the mask's mod, and the rows whose queries must be zeroed."""
+        options, is_empty = self._plan.options, None
+        dense = [each for each in options.visible if self._is_array(each)]
+        mods = [each for each in options.visible if each not in dense]
+        arrays = [self.dense(each) for each in dense]
+        if options.unless_spared:
+            hiding = all_of(list(options.unless_spared))
+            if options.spared is None:
+                visible = self.dense(hiding)
+                is_empty = ~visible.any(-1, keepdims=True)
+                arrays.append(visible | is_empty)
+            elif self._is_array(hiding):
+                arrays.append(self.dense(hiding) | self.dense(options.spared))
+            else:
+                mods.append(build.apply("or", hiding, self._stored(options.spared)))
+        mask = functools.reduce(jnp.logical_and, arrays) if arrays else None
+        return mask, all_of(mods) if mods else None, is_empty
+
+    def scalar(self, node: Node) -> jax.Array:
+        return self._in_factors(node).reshape(())
+
+    def dense(self, node: Node) -> jax.Array:
+        """(..., heads, queries, keys), with size one along what it does not vary with."""
+        plan, array = self._plan, self._in_factors(node)
+        axes = [*((number,) for number in plan.batch), plan.heads, plan.queries, plan.keys]
+        varying = [axis if any(array.shape[i] > 1 for i in axis) else () for axis in axes]
+        kept = {number for axis in varying for number in axis}
+        whole = [size if i in kept else 1 for i, size in enumerate(self._positions.sizes)]
+        return jnp.broadcast_to(array, whole).reshape(plan.shape(*varying))
+
+    def mod(self, node: Node) -> Callable[..., jax.Array]:
+        plan, inputs = self._plan, dict[Hashable, Node]()
+        names = ("score", "batch", "head", "query", "key")
+        for name, axis in zip(names[1:], (plan.batch, plan.heads, plan.queries, plan.keys)):
+            index = named(name, INT32, (0, plan.shape(axis)[0] - 1))
+            inputs |= formulas.unravelled(index, axis, plan.sizes)
+        node = build.substituted(node, inputs)
+
+        def function(*scalars: jax.Array) -> jax.Array:
+            given: dict[Hashable, jax.Array] = dict(zip(names, scalars))
+            return evaluate(node, given.__getitem__, self._arrays)
+
+        return function
+
+    def _is_array(self, condition: Node) -> bool:
+        return self._positions.is_dense(condition)
+
+    def _stored(self, node: Node) -> Node:
+        """Computes it once, into a new leaf."""
+        array, name = self._in_factors(node), len(self._arrays)
+        self._arrays[name] = array
+        indices = [formulas.position(i, size) for i, size in enumerate(self._positions.sizes)]
+        return build.load(Stored(name, array.shape, array.dtype), indices)
+
+    def _in_factors(self, root: Node) -> jax.Array:
+        sizes, values = self._positions.sizes, dict[Node, jax.Array]()
+        for node in in_order(root):
+            numbers = [arg.detail for arg in node.args if arg.op == "input"]
+            if node.op == "input":
+                shape = [size if i == node.detail else 1 for i, size in enumerate(sizes)]
+                values[node] = lax.broadcasted_iota(np.int32, shape, node.detail)
+            elif node.op == "load" and _is_whole(node, numbers, sizes):  # It needs no gather.
+                array = self._arrays[node.detail.name].reshape(node.detail.shape)
+                shape = [size if i in numbers else 1 for i, size in enumerate(sizes)]
+                values[node] = array.transpose(np.argsort(numbers).tolist()).reshape(shape)
+            else:
+                values[node] = operate(node, [values[arg] for arg in node.args], self._arrays)
+        return jnp.expand_dims(values[root], range(len(sizes) - values[root].ndim))
+
+
+def _is_whole(load: Node, numbers: list[int], sizes: Sequence[int]) -> bool:
+    is_plain = len(set(numbers)) == len(load.args)
+    return is_plain and load.detail.shape == tuple(sizes[i] for i in numbers)

@@ -1,0 +1,42 @@
+"""Recognises constant arrays that are only positions, such as `np.arange` and `np.tril` give."""
+
+import jax
+import numpy as np
+
+from jaxplay._codegen.build import apply, convert
+from jaxplay._codegen.indexing import Array, Index
+from jaxplay._codegen.nodes import Node, constant
+from jaxplay._codegen.source import TYPES
+
+
+def as_formula(value: object, shape: tuple[int, ...], dtype: np.dtype) -> Array | None:
+    """The constant's elements in terms of their index, if it is a scalar, a range or a triangle."""
+    if value is None or isinstance(value, jax.core.Tracer) or str(dtype) not in TYPES or 0 in shape:
+        return None
+    if not shape:
+        return Array((), lambda _: constant(jax.device_get(value), dtype))
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    # Floats on a device are most likely weights, and not worth fetching.
+    if len(axes) > 2 or (isinstance(value, jax.Array) and dtype.kind not in "biu"):
+        return None
+    array = np.asarray(jax.device_get(value)).squeeze()
+    if len(axes) == 1 and dtype.kind == "i":
+        first = int(array[0])
+        if np.array_equal(array, np.arange(first, first + array.size)):
+            return Array(shape, lambda i: apply("add", convert(i[axes[0]], dtype), first))
+    if len(axes) == 2 and _is_triangle(array):
+
+        def at(index: Index) -> Node:
+            above, below = (constant(array[0, column], dtype) for column in (-1, 0))
+            return apply("select", apply("ge", index[axes[0]], index[axes[1]]), above, below)
+
+        return Array(shape, at)
+    return None
+
+
+def _is_triangle(matrix: np.ndarray) -> bool:
+    """Whether it has one value on and below the diagonal, and another above."""
+    below, above = matrix[0, 0], matrix[0, -1]
+    return bool(np.all(matrix[:, 0] == below)) and np.array_equal(
+        matrix, np.where(np.tri(*matrix.shape, dtype=np.bool_), below, above)
+    )

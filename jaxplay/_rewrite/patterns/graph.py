@@ -1,0 +1,154 @@
+"""A jaxpr as a graph that is read backwards from its results, through small `jit` calls.
+
+`jnp` wraps many of its functions in `jit`, and so may a user, so a pattern must not stop there.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jax.core import ShapedArray
+from jax.extend.core import Literal
+
+from jaxplay._codegen.indexing import Array
+from jaxplay._rewrite.patterns.constants import as_formula
+from jaxplay._rewrite.walker import Nested, called_jaxpr, in_scope, opened
+from jaxplay._runtime.jaxprs import Equation, Variable
+
+# The scope of a custom derivative that changes only the types in which the gradient is computed.
+TRANSPARENT_SCOPE = "jaxplay_product"
+_MOST_EQUATIONS = 100  # Of a call that is looked into.
+_DEEPEST = 60  # Of an array that is computed from positions alone.
+
+
+@dataclasses.dataclass(eq=False)
+class Source:
+    """An array, and the equation that gives it. With none it is an argument, or has a `value`."""
+
+    aval: ShapedArray
+    frame: "Frame"
+    eqn: Equation | None = None
+    index: int = 0  # Among the equation's results.
+    value: Any = None
+    _is_closed: bool | None = None
+
+    @property
+    def op(self) -> str | None:
+        return None if self.eqn is None else self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return {} if self.eqn is None else self.eqn.params
+
+    @functools.cached_property
+    def operands(self) -> list["Source"]:
+        return [] if self.eqn is None else list(map(self.frame.source, self.eqn.invars))
+
+    @functools.cached_property
+    def formula(self) -> Array | None:
+        """Of a constant."""
+        return (
+            None if self.value is None else as_formula(self.value, self.aval.shape, self.aval.dtype)
+        )
+
+    @property
+    def owner(self) -> Equation | None:
+        """The equation of the outermost jaxpr that holds it."""
+        return self.frame.owner or self.eqn
+
+    def is_closed(self, depth: int = 0) -> bool:
+        """Whether it is computed from positions and scalar constants alone."""
+        if self._is_closed is None:
+            if self.eqn is None:
+                self._is_closed = self.formula is not None
+            else:
+                is_pure = not self.eqn.effects and depth < _DEEPEST
+                self._is_closed = is_pure and all(x.is_closed(depth + 1) for x in self.operands)
+        return self._is_closed
+
+
+def looked_into(eqn: Equation) -> Nested | None:
+    """The jaxpr of a call that does nothing but run it."""
+    name = eqn.primitive.name
+    if name == "custom_jvp_call":
+        return called_jaxpr(eqn) if in_scope(eqn, TRANSPARENT_SCOPE) else None
+    called = called_jaxpr(eqn) if name in ("jit", "closed_call") else None
+    if called is None or len(opened(called).eqns) > _MOST_EQUATIONS or eqn.effects:
+        return None
+    return called
+
+
+class Frame:
+    """One call of a jaxpr."""
+
+    def __init__(
+        self, jaxpr: Nested, argument: Callable[[int], Source | None], owner: Equation | None
+    ) -> None:
+        self.jaxpr, self.owner, self._argument = opened(jaxpr), owner, argument
+        self._consts = dict(zip(self.jaxpr.constvars, getattr(jaxpr, "consts", ())))
+        self._producers = {v: (e, i) for e in self.jaxpr.eqns for i, v in enumerate(e.outvars)}
+        self._arguments = {var: i for i, var in enumerate(self.jaxpr.invars)}
+        self._inner: dict[Equation, Frame] = {}
+        self.sources: dict[Variable, Source] = {}
+        self.variables: dict[Source, Variable] = {}  # The first that was found to hold each.
+
+    def source(self, var: Variable) -> Source:
+        if isinstance(var, Literal):
+            return Source(var.aval, self, value=var.val)
+        if var not in self.sources:
+            self.sources[var] = self._resolve(var)
+            self.variables.setdefault(self.sources[var], var)
+        return self.sources[var]
+
+    def inner(self, eqn: Equation) -> "Frame | None":
+        if eqn not in self._inner:
+            if (called := looked_into(eqn)) is None:
+                return None
+            self._inner[eqn] = Frame(
+                called, lambda i: self.source(eqn.invars[i]), self.owner or eqn
+            )
+        return self._inner[eqn]
+
+    def _resolve(self, var: Variable) -> Source:
+        if var in self._consts:
+            return Source(var.aval, self, value=self._consts[var])
+        if var in self._arguments:
+            return self._argument(self._arguments[var]) or Source(var.aval, self)
+        eqn, index = self._producers[var]
+        if (inner := self.inner(eqn)) is not None:
+            return inner.source(inner.jaxpr.outvars[index])
+        return Source(var.aval, self, eqn, index)
+
+
+class Graph(Frame):
+    """The outermost jaxpr. An argument whose note is a `Source` is that closed array."""
+
+    def __init__(self, jaxpr: Nested, notes: Sequence[Hashable] = ()) -> None:
+        known = {i: note for i, note in enumerate(notes) if isinstance(note, Source)}
+        super().__init__(jaxpr, known.get, None)
+
+    def variable(self, source: Source, dropped: Collection[Equation]) -> Variable | None:
+        """What holds the array at this level, unless that comes from a dropped equation."""
+        var = self.variables.get(source)
+        is_dropped = var in self._producers and self._producers[var][0] in dropped
+        return None if is_dropped else var
+
+    def upstream(
+        self,
+        wanted: Iterable[Source],
+        dropped: Collection[Equation],
+        replaced: Mapping[Source, Sequence[Source]],
+    ) -> tuple[set[Source], set[Variable]]:
+        """What must be computed anew to get these arrays, and the variables that this reads."""
+        computed: set[Source] = set()
+        read: set[Variable] = set()
+        pending = list(wanted)
+        while pending:
+            source = pending.pop()
+            if (var := self.variable(source, dropped)) is not None:
+                read.add(var)
+            elif source not in computed:
+                computed.add(source)
+                pending += replaced.get(source, source.operands)
+        return computed, read

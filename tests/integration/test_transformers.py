@@ -1,0 +1,107 @@
+"""Real transformers, through mods and `accelerate`, against PyTorch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jaxplay
+from jaxplay.backends import cuda
+from tests import examples
+from tests.attention.test_mods import t5_bucket
+from tests.emulator import emulate
+from tests.helpers import assert_close
+
+bert = examples.imported("bert")
+BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
+
+
+def t5_encoder(params, tokens, lengths):
+    def norm(name, x):
+        return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * params[f"{name}.weight"]
+
+    def dense(name, x):
+        return x @ params[f"{name}.weight"].T
+
+    table = params["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"].T
+    x = params["shared.weight"][tokens]
+    for block in range(6):
+        first, second = (f"encoder.block.{block}.layer.{i}" for i in (0, 1))
+        normed = norm(f"{first}.layer_norm", x)
+        attended = jaxplay.dot_product_attention(
+            *(
+                dense(f"{first}.SelfAttention.{n}", normed).reshape(*tokens.shape, 8, 64)
+                for n in "qkv"
+            ),
+            scale=1.0,
+            key_value_seq_lengths=lengths,
+            score_mod=jaxplay.mods.relative_bias(table, t5_bucket),
+            precision="highest",
+            implementation="efficient",
+        )
+        x += dense(f"{first}.SelfAttention.o", attended.reshape(x.shape))
+        hidden = dense(f"{second}.DenseReluDense.wi", norm(f"{second}.layer_norm", x))
+        x += dense(f"{second}.DenseReluDense.wo", jax.nn.relu(hidden))
+    return norm("encoder.final_layer_norm", x)
+
+
+def test_t5s_encoder_with_its_relative_bias_in_a_kernel():
+    model = transformers.T5EncoderModel.from_pretrained(T5).eval()
+    tokens, lengths = np.random.default_rng(0).integers(32000, size=(2, 150)), np.array([150, 41])
+    with torch.no_grad():
+        wanted = model(torch.tensor(tokens), torch.tensor(np.arange(150)[None] < lengths[:, None]))
+    params = {name: x.numpy() for name, x in model.state_dict().items()}
+    with emulate(), jax.numpy_rank_promotion("allow"):
+        got = jax.jit(t5_encoder)(params, tokens, lengths)
+    assert_close(got, wanted.last_hidden_state.numpy(), 1e-4)
+
+
+def test_bert_under_accelerate():
+    model, (params, heads) = transformers.BertForMaskedLM.from_pretrained(BERT), bert.load(BERT)
+    tokens = np.random.default_rng(0).integers(1000, 30000, size=(2, 40))
+    present = np.arange(40)[None] < np.array([[40], [13]])
+    with torch.no_grad():
+        wanted = model.eval()(torch.tensor(tokens), torch.tensor(present)).logits.numpy()
+    with jax.numpy_rank_promotion("allow"):
+        with emulate(), jaxplay.math_mode("pedantic"):
+            got = bert.fast_logits(params, heads, tokens, present)
+        with cuda.assume_device((9, 0)):
+            rows = jaxplay.explain(bert.fast_logits, params, heads, tokens, present).rows
+    np.testing.assert_allclose(got, wanted, atol=2e-3)
+    fused = [(row.name, row.backend) for row in rows if row.op == "attention"]
+    assert fused == [(f"layer_{i}", "efficient") for i in range(12)]
+
+
+def test_bert_fills_in_a_word():
+    done = examples.run("bert", "--explain")
+    assert done.stdout.endswith("the capital of france is paris.\n"), done.stderr
+    assert "attention x12" in done.stdout
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_keras_through_stateless_call(monkeypatch, dropout):
+    """With dropout it writes out the attention, and without it calls `jax.nn`."""
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    import keras
+
+    from tests.accelerate.checks import assert_same, fused_calls
+
+    x = np.random.default_rng(0).normal(size=(2, 12, 16)).astype(np.float32)
+    with jax.numpy_rank_promotion("allow"):
+        layer = keras.layers.MultiHeadAttention(2, 8, dropout=dropout, seed=0)
+        layer(x, x)
+        weights, state = (
+            [jnp.asarray(v.value) for v in each]
+            for each in (layer.trainable_variables, layer.non_trainable_variables)
+        )
+
+        def model(weights, x):
+            return layer.stateless_call(weights, state, x, x, use_causal_mask=True, training=True)[
+                0
+            ]
+
+        (call,) = fused_calls(model, weights, x)
+        assert call.params["spec"].bounds == (None, 0)
+        assert_same(model, (weights, x))
