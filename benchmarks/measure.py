@@ -34,12 +34,13 @@ def random_inputs(case: Case, mode: str) -> list[Arrays]:
         sets = 1  # Several calls would share the work of building their mask.
         types = [(shape, "float32" if len(shape) == 2 else dtype) for shape, dtype in types]
     return [
-        [_normal(i * len(types) + j, *each) for j, each in enumerate(types)] for i in range(sets)
+        [random_normal(i * len(types) + j, *each) for j, each in enumerate(types)]
+        for i in range(sets)
     ]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
+def random_normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, np.float32).astype(dtype)
 
 

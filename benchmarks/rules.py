@@ -33,7 +33,8 @@ RULES = {
         arrays={"slopes": np.exp2(-np.arange(1, 17, dtype=np.float32) / 2)},
     ),
     "relative-4k": Rule(
-        score=lambda x, score, b, h, i, j: score + x["table"][h, j - i + 4095], learns_table=True
+        score=lambda x, score, b, h, i, j: score + x["table"][h, j - i + x["table"].shape[1] // 2],
+        learns_table=True,
     ),
     "prefix-4k": Rule(
         mask=lambda x, b, h, i, j: (i >= j) | (j < x["prefixes"][b]),

@@ -69,6 +69,8 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(str(model_file(options.model, "tokenizer.json")))
     tokenizer.enable_padding()
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     encoded = tokenizer.encode_batch(options.sentences)
     tokens = np.array([each.ids for each in encoded])
     present = np.array([each.attention_mask for each in encoded], bool)

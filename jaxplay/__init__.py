@@ -5,6 +5,8 @@ import importlib as _importlib
 from jaxplay import backends, mods
 from jaxplay._attention.api import dot_product_attention, scaled_dot_product_attention
 from jaxplay._attention.block_mask import BlockMask, block_mask
+from jaxplay._attention.merge import merge_attention
+from jaxplay._attention.paged.api import paged_attention, write_pages
 from jaxplay._conv.api import conv
 from jaxplay._conv.general import conv_general_dilated, conv_transpose
 from jaxplay._explain.explain import explain
@@ -37,9 +39,12 @@ __all__ = [
     "get_math_mode",
     "math_mode",
     "matmul",
+    "merge_attention",
     "mods",
+    "paged_attention",
     "scaled_dot_product_attention",
     "set_math_mode",
+    "write_pages",
 ]
 
 

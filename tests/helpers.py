@@ -56,7 +56,7 @@ def with_gradients(function, inputs, cotangent):
         output, pull_back = jax.vjp(function, *inputs)
         return *jax.tree.leaves(output), *pull_back(cotangent)
 
-    return [np.asarray(x) for x in jax.jit(run)(list(inputs), cotangent)]
+    return jax.device_get(list(jax.jit(run)(list(inputs), cotangent)))
 
 
 def on_cpu():

@@ -1,11 +1,23 @@
 """The benchmarks' own checks and tables, on tiny cases. No time is judged."""
 
+import dataclasses
 from unittest import mock
 
 import jax
 import pytest
 
-from benchmarks import attention, cliffs, conv, drawn, models, products, report, steps, summary
+from benchmarks import (
+    attention,
+    cliffs,
+    conv,
+    drawn,
+    models,
+    products,
+    report,
+    serving,
+    steps,
+    summary,
+)
 from benchmarks.cases import CASES, Attention, Conv
 from benchmarks.measure import OPERATIONS, measure
 from benchmarks.rivals import is_close_rival
@@ -112,3 +124,21 @@ def test_the_summary_takes_the_fastest_peer_of_a_run_on_its_own_card():
     results["jaxplay"] = {"wrong": "relative error 1"}
     with pytest.raises(ValueError, match="jaxplay is wrong on resnet-stem fwd"):
         summary.merge(figures, {"device": figures["device"], "rows": rows}, "new.json")
+
+
+def test_serving_checks_and_times_a_batch():
+    with on_cpu():
+        assert list(serving.time_batch(serving.Batch((40, 9), 2, 8, 2, 1, 16, "int8"), 1)) == [
+            "jaxplay"
+        ]
+
+
+@pytest.mark.parametrize("name", ["alibi-8k", "relative-4k", "prefix-4k", "blocks-32k"])
+@pytest.mark.slow
+def test_a_programmable_case_agrees_with_its_reference(name):
+    case = next(case for case in CASES if case.name == name)
+    with on_cpu():
+        (row,) = measure(
+            [(dataclasses.replace(case, queries=160, keys=160), "train")], ["jaxplay"], 1, 1
+        )
+    assert "microseconds" in row["results"]["jaxplay"], row

@@ -53,6 +53,10 @@ OPTIONS = {
     "dropout": lambda q: {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
     "mask": lambda q: {"mask": q[:1, :, 0, :1].mT > q[:1, :, 0, :1]},
     "segments": lambda q: {"segment_ids": q[:, :, 0, 0].astype(int)},
+    "score_mod": lambda q: {
+        "score_mod": lambda s, b, h, i, j: s * q[0, 0, h, 0] + q[0, j - i, h, 1]
+    },
+    "mask_mod": lambda q: {"mask_mod": jaxplay.mods.neighbourhood((16, 32), 7)},
     "lengths": lambda q: {"key_value_seq_lengths": q[:, 0, 0, 0].astype(int)},
 }
 
@@ -64,6 +68,8 @@ OPTIONS = {
     "names",
     [
         ["bias"],
+        ["score_mod"],
+        ["mask_mod"],
         ["cap", "segments"],
         ["dropout", "mask"],
         ["float32 bias", "lengths"],
@@ -76,7 +82,11 @@ def test_options_keep_within_the_spill_budget(names, backend, size):
         options = {key: value for name in names for key, value in OPTIONS[name](q).items()}
         return jaxplay.dot_product_attention(q, q, q, implementation=backend, **options)
 
-    for kernel in kernels_of(training(attend), shaped(2, 512, 4, size)):
+    assert_within_budget(kernels_of(training(attend), shaped(2, 512, 4, size)))
+
+
+def assert_within_budget(kernels):
+    for kernel in kernels:
         if hasattr(kernel.config, "options"):
             _, report = compile.compile_kernel(kernel, (9, 0))
             spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
@@ -322,3 +332,16 @@ def test_long_filters_stay_on_fft_with_bounded_scratch(hopper, shape):
     assert {call.split("_")[1] for call in kernel_calls(lowered)} == {"fft"}
     scratch = [int(size) for size in re.findall(r"u8\[(\d+)\]", lowered.as_text("hlo"))]
     assert 0 < max(scratch) <= 1.25 * 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+@pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("queries", [1, 512])
+def test_paged_kernels_keep_within_the_spill_budget(backend, stored, queries):
+    pool, tables = (
+        shaped(99, 16, 8, 128, dtype=stored),
+        [shaped(*s, dtype="i4") for s in [(4, 64), (4,)]],
+    )
+    attend = functools.partial(jaxplay.paged_attention, implementation=backend)
+    assert_within_budget(kernels_of(attend, shaped(4, queries, 32, 128), pool, pool, *tables))

@@ -42,6 +42,8 @@ class _Options(TypedDict, total=False):
     precision: jax.lax.PrecisionLike
     score_mod: ScoreMod | None
     mask_mod: MaskMod | None
+    key_scale: ArrayLike | None
+    value_scale: ArrayLike | None
 
 
 @overload
@@ -106,6 +108,8 @@ def dot_product_attention(
     precision: jax.lax.PrecisionLike = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attention, with the arguments of `jax.nn.dot_product_attention` and more.
 
@@ -118,7 +122,8 @@ def dot_product_attention(
 
     Args:
         query: `(..., T, N, H)`.
-        key: `(..., S, K, H)`, where `K` divides `N`.
+        key: `(..., S, K, H)`, where `K` divides `N`. Of the query's type, or under a 16-bit
+            query of float8_e4m3fn, float8_e5m2 or int8.
         value: `(..., S, K, V)`.
         bias: Added to the logits. Broadcasts to `(..., N, T, S)`. `-inf` masks.
         mask: True where a query attends a key. Broadcasts to `(..., N, T, S)`. Or a `BlockMask`.
@@ -142,6 +147,8 @@ def dot_product_attention(
             score. `-inf` masks. It may capture arrays, which get gradients. `batch` counts the
             leading axes as one, and `query` includes `query_offset`.
         mask_mod: A function of `(batch, head, query, key)` that is true where the query attends.
+        key_scale: Multiplies 8-bit keys. A scalar, or `(K,)`.
+        value_scale: Likewise.
 
     Returns:
         `(..., T, N, V)` in the type of `query`; with `return_residual`, a pair.
@@ -165,6 +172,8 @@ def dot_product_attention(
         dropout_key=dropout_key,
         score_mod=score_mod,
         mask_mod=mask_mod,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
     policy = current_policy(implementation, precision, return_residual)
     output, log_sum_exp = attend(on_device(checked), spec, policy)
@@ -230,6 +239,10 @@ def attend(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The output, and the log-sum-exp if it is asked for."""
     x = to_operands(spec, checked).under(policy)
+    if x.has_narrow_cache and x.query.dtype.itemsize != 2:
+        raise TypeError(
+            f"query must be float16 or bfloat16 for a key of {x.key.dtype}; got {x.query.dtype}"
+        )
     choice = select.choose(policy, spec, x)
     backend = choice.require("attention")
     if choice.reasons:

@@ -1,15 +1,15 @@
 """Checks the arguments of attention."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplay._attention import quantised
 from jaxplay._attention.block_mask import BlockMask, trace_block_mask
 from jaxplay._attention.mod_arguments import trace_mask_mod, trace_score_mod
 from jaxplay._attention.operands import FAR
@@ -45,6 +45,8 @@ class Checked(NamedTuple, Generic[Array]):
     offset: Array | None = None
     segments: tuple[Array, Array] | None = None
     dropout_key: Array | None = None
+    key_scale: Array | None = None
+    value_scale: Array | None = None
     kept: Array | None = (
         None  # In place of a key, dropout's own mask. It broadcasts as a mask does.
     )
@@ -83,6 +85,8 @@ def check(
     dropout_key: object = None,
     score_mod: object = None,
     mask_mod: object = None,
+    key_scale: object = None,
+    value_scale: object = None,
 ) -> tuple[Spec, Checked[Shaped]]:
     """Checks the arguments of `dot_product_attention`, from shapes and types alone."""
     query, key, value = _check_inputs(query, key, value, heads_first=False)
@@ -120,6 +124,8 @@ def check(
         offset=offset,
         segments=_check_segments(segment_ids, sizes),
         dropout_key=_check_key(dropout_key) if rate else None,
+        key_scale=quantised.check_scale("key_scale", key_scale, key),
+        value_scale=quantised.check_scale("value_scale", value_scale, key),
     )
     has_lengths = checked.query_lengths is not None or checked.key_lengths is not None
     cap = _check_cap(logits_soft_cap, query)
@@ -196,9 +202,9 @@ def _with_mods(
         traced["mask_mod"] = trace_mask_mod(mask_mod)
     if not traced:
         return spec, checked
-    mods: dict[str, Any] = {name: function for name, (function, _) in traced.items()}
+    mods = {name: function for name, (function, _) in traced.items()}
     arrays = {name: own for name, (_, own) in traced.items()}
-    return dataclasses.replace(spec, **mods), checked._replace(mod_arrays=arrays)
+    return spec.replace(**mods), checked._replace(mod_arrays=arrays)
 
 
 def _check_inputs(query: object, key: object, value: object, heads_first: bool) -> list[Shaped]:
@@ -206,9 +212,13 @@ def _check_inputs(query: object, key: object, value: object, heads_first: bool) 
     arrays = [as_shaped(name, x) for name, x in zip(names, (query, key, value))]
     layout = "(..., heads, length, size)" if heads_first else "(..., length, heads, size)"
     for name, x in zip(names, arrays):
-        require_kind(name, x, jnp.floating, "a floating-point array")
-        if x.dtype != arrays[0].dtype:
-            raise TypeError(f"{name} must have query's type, {arrays[0].dtype}; got {x.dtype}")
+        is_narrow = (
+            name != "query" and quantised.is_stored_narrowly(arrays[1].dtype) and not heads_first
+        )
+        if not is_narrow:
+            require_kind(name, x, jnp.floating, "a floating-point array")
+        if x.dtype != (wanted := arrays[is_narrow].dtype):
+            raise TypeError(f"{name} must have {names[is_narrow]}'s type, {wanted}; got {x.dtype}")
         if len(x.shape) < (2 if heads_first else 3):
             raise ValueError(f"{name} must have shape {layout}; got {x.shape}")
         if len(x.shape) != len(arrays[0].shape):
@@ -319,10 +329,10 @@ def _check_sinks(sinks: object, sizes: _Sizes) -> Shaped | None:
     return sinks
 
 
-def _check_positions(name: str, value: object) -> Shaped:
+def check_positions(name: str, value: object, limit: int = FAR) -> Shaped:
     """Host integers are clamped before JAX can wrap them to 32 bits."""
     if (integers := host_integers(value)) is not None:
-        value = np.asarray(np.clip(integers.astype(object), -FAR, FAR), np.int32)
+        value = np.asarray(np.clip(integers.astype(object), -limit, limit), np.int32)
     array = as_shaped(name, value)
     require_kind(name, array, np.integer, "an integer or an integer array")
     return array
@@ -331,7 +341,7 @@ def _check_positions(name: str, value: object) -> Shaped:
 def _check_per_row(name: str, value: object, sizes: _Sizes) -> Shaped | None:
     if value is None:
         return None
-    array = _check_positions(name, value)
+    array = check_positions(name, value)
     if array.shape != (1,):  # jax.nn takes this shape for input with no batch axis.
         _require_broadcast(name, array, sizes.batch, "the batch axes")
     return array
@@ -341,7 +351,7 @@ def _check_window(window: object) -> list[Shaped | None]:
     sides = window if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be an integer or (left, right); got {window!r}")
-    bounds = [None if x is None else _check_positions("local_window_size", x) for x in sides]
+    bounds = [None if x is None else check_positions("local_window_size", x) for x in sides]
     for bound in bounds:
         if bound is not None and (bound.shape or (isinstance(bound, np.ndarray) and bound < 0)):
             raise ValueError(

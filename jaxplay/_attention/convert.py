@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxplay._attention import quantised
 from jaxplay._attention.arguments import Checked
 from jaxplay._attention.operands import FAR, Operands
 from jaxplay._attention.spec import Spec, residual_type
@@ -40,13 +41,15 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
         band=with_rank(_band(spec, x, queries, key.shape[-3]), 1),
         query_segments=with_rank(query_segments, 1),
         key_segments=with_rank(key_segments, 1),
+        key_scale=with_rank(quantised.per_head(x.key_scale), 1),
+        value_scale=with_rank(quantised.per_head(x.value_scale), 1),
         seeds=seeds,
         kept=with_rank(x.kept, 3),
-        **(_for_mods(x, tuple(batch), heads) if spec.mods else {}),
+        **(for_mods(x, tuple(batch), heads) if spec.mods else {}),
     )
 
 
-def _for_mods(x: Checked[jax.Array], batch: tuple[int, ...], heads: int) -> dict[str, jax.Array]:
+def for_mods(x: Checked[jax.Array], batch: tuple[int, ...], heads: int) -> dict[str, jax.Array]:
     def shared(array: jax.Array) -> jax.Array:
         return jnp.expand_dims(array, range(len(batch)))
 

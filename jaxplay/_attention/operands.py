@@ -11,6 +11,18 @@ from jaxplay._runtime.operands import NamedArrays
 from jaxplay._runtime.partition import Labels
 
 MAIN = ("query", "key", "value")
+# The features that only a forward pass has.
+FOR_SERVING = frozenset(
+    {
+        "narrow_cache",
+        "key_scale",
+        "value_scale",
+        "page_table",
+        "key_lengths",
+        "query_starts",
+        "value_size",
+    }
+)
 # Positions are clamped to this, so that the sum of two fits in 32 bits.
 FAR = 2**30 - 1
 
@@ -22,6 +34,8 @@ _AXES: dict[str, Labels] = {
     "bias": ("heads", None, None),  # (N, T, S)
     "mask": ("heads", None, None),  # (N, T, S)
     "scale": (),
+    "key_scale": ("heads",),  # (K,)
+    "value_scale": ("heads",),
     "sinks": ("heads",),
     "band": (None,),  # (4,): the two lengths, then the least and the most of key - query
     "query_segments": (None,),  # (T,)
@@ -100,4 +114,14 @@ class Operands(NamedArrays):
     def under(self, policy: Policy) -> Self:
         """With query, key and value in the type that the math mode or `autocast` gives."""
         dtype = policy.arithmetic.operand_type(self.query.dtype)
-        return self.replace(**{name: self[name].astype(dtype) for name in MAIN})
+        names = MAIN if self.key.dtype == self.query.dtype else MAIN[:1]
+        return self.replace(**{name: self[name].astype(dtype) for name in names})
+
+    @property
+    def has_narrow_cache(self) -> bool:
+        """Whether keys and values are stored in 8 bits, under a wider query."""
+        return self.key.dtype != self.query.dtype
+
+    @property
+    def is_for_inference(self) -> bool:
+        return self.has_narrow_cache or "page_table" in self

@@ -10,6 +10,8 @@ from jaxplay._attention.arguments import Checked, check, check_heads_first
 from jaxplay._attention.block_mask import BlockMask
 from jaxplay._attention.convert import to_operands
 from jaxplay._attention.mod_arguments import MaskMod, ScoreMod
+from jaxplay._attention.paged import arguments as paged_arguments
+from jaxplay._attention.paged import operands as paged_operands
 from jaxplay._attention.settings import current_policy
 from jaxplay._attention.spec import Spec
 from jaxplay._runtime.checks import Described, Shaped
@@ -67,19 +69,37 @@ class SDPAParams:
         dropout_key: Described | None = None,
         **options: object,
     ) -> "SDPAParams":
-        """Describes a call of `dot_product_attention`, from its arguments."""
+        """Describes a call of `dot_product_attention` or `paged_attention`, from its arguments."""
         current_policy(implementation, precision, return_residual)  # Checks the three.
         key = _ANY_KEY if dropout_key is None else dropout_key
         params = cls.__new__(cls)
-        params._describe(*check(*arguments, dropout_key=key, **options), precision, return_residual)
+        fourth = getattr(arguments[3], "dtype", bool) if len(arguments) > 3 else bool
+        if "page_table" in options or jnp.issubdtype(
+            fourth, jnp.integer
+        ):  # No bias is of integers.
+            spec, checked, tables = paged_arguments.check(*arguments, **options)
+            params._describe(spec, checked, precision, return_residual, tuple(tables))
+        else:
+            params._describe(
+                *check(*arguments, dropout_key=key, **options), precision, return_residual
+            )
         params.enable_gqa = params.query.shape[-2] != params.key.shape[-2]
         return params
 
     def _describe(
-        self, spec: Spec, checked: Checked[Shaped], precision: jax.lax.PrecisionLike, residual: bool
+        self,
+        spec: Spec,
+        checked: Checked[Shaped],
+        precision: jax.lax.PrecisionLike,
+        residual: bool,
+        tables: tuple[Shaped | None, ...] | None = None,
     ) -> None:
         self._spec, self._precision, self._return_residual = spec, precision, residual
-        self._operands = jax.eval_shape(functools.partial(to_operands, spec), checked)
+        if tables is None:
+            self._operands = jax.eval_shape(functools.partial(to_operands, spec), checked)
+        else:
+            paged = functools.partial(paged_operands.to_operands, spec, policy=current_policy())
+            self._operands = jax.eval_shape(paged, checked, tables)
         arrays = (*checked[:3], checked.bias if checked.mask is None else checked.mask)
         self.query, self.key, self.value, self.attn_mask = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays
@@ -95,7 +115,9 @@ def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:
     if not isinstance(params, SDPAParams):
         raise TypeError(f"params must be an SDPAParams; got {type(params).__name__}")
     policy = current_policy(None, params._precision, params._return_residual)
-    operands = jax.eval_shape(lambda x: x.under(policy), params._operands)
+    operands = params._operands
+    if "page_table" not in operands:
+        operands = jax.eval_shape(lambda x: x.under(policy), operands)
     reasons = select.why_not(backend, policy, params._spec, operands)
     return is_usable(f"{backend} attention", reasons, debug)
 

@@ -20,10 +20,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jaxplay._attention import describe, select
+from jaxplay._attention import describe, quantised, select
 from jaxplay._attention.backends import cudnn, math, math_chunks
 from jaxplay._attention.lowering import side_gradients
 from jaxplay._attention.lowering.saved import Saved
@@ -52,8 +53,27 @@ _Formula = Callable[[Operands, Spec, Policy], tuple[jax.Array, jax.Array]]  # Gi
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
+    return (_on_narrow_cache if x.has_narrow_cache else _bind)(x, spec, policy)
+
+
+def _bind(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
     arrays = partition.vary_together(*x.values())
     return forward_p.bind(*arrays, names=x.names, spec=spec, policy=policy)[:2]
+
+
+_on_narrow_cache = jax.custom_jvp(_bind, nondiff_argnums=(1, 2))
+
+
+@functools.partial(_on_narrow_cache.defjvp, symbolic_zeros=True)
+def _(spec: Spec, policy: Policy, primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
+    """Only the forward kernels read 8 bits. A derivative makes a copy in the query's type."""
+    (x,), (moved,) = primals, tangents
+    moving = {name: each for name, each in moved.items() if not isinstance(each, SymbolicZero)}
+
+    def function(values: dict[str, jax.Array]) -> Sequence[jax.Array]:
+        return _bind(quantised.restored(x.replace(**values), x.query.dtype), spec, policy)
+
+    return jax.jvp(function, ({name: x[name] for name in moving},), (moving,))
 
 
 # Types

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from jaxplay._attention.backends import flash, math_chunks
 from jaxplay._attention.operands import Operands
+from jaxplay._attention.paged.operands import typical_queries
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.features import Pass
 from jaxplay._runtime.integers import ceil_div
+
+_SHORT_ROWS = "few queries mostly wait for keys, and TMA is slow on short rows"
 
 
 def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterator[tuple[str, str]]:
@@ -15,6 +18,9 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
     The kernel families save the same for the backward, so each pass may take either.
     """
     assert policy.device is not None
+    if x.is_for_inference:
+        yield from _for_inference(x)
+        return
     if policy.device.compute_capability[0] == 10:
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
     if which == Pass.FORWARD and _suits_wide_flash(x, policy.device.multiprocessors):
@@ -23,8 +29,16 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
         yield "math", "with heads this wide, XLA's matmuls gain more than storing the scores costs"
     if _is_short(x, which):
         yield "efficient", "its small tiles fit so short a sequence"
-    if which == Pass.FORWARD and _reads_short_rows(x):
-        yield "efficient", "few queries mostly wait for keys, and TMA is slow on short rows"
+    if which == Pass.FORWARD and _reads_short_rows(x, x.sizes.queries):
+        yield "efficient", _SHORT_ROWS
+
+
+def _for_inference(x: Operands) -> Iterator[tuple[str, str]]:
+    queries = typical_queries(x) if "page_table" in x else x.sizes.queries
+    if _reads_short_rows(x, queries):
+        yield "efficient", _SHORT_ROWS
+    if x.has_narrow_cache and queries * x.sizes.group <= 16:
+        yield "efficient", "for few queries it widens 8-bit keys with every warp, in registers"
 
 
 def _is_short(x: Operands, which: Pass) -> bool:
@@ -41,10 +55,10 @@ def _is_short(x: Operands, which: Pass) -> bool:
     return sizes.keys <= one_tile or sizes.queries <= 32
 
 
-def _reads_short_rows(x: Operands) -> bool:
+def _reads_short_rows(x: Operands, queries: int) -> bool:
     """TMA takes as long for a short row as for a whole panel, which has 64 features."""
     sizes = x.sizes
-    return sizes.queries * sizes.group <= 64 and sizes.head_size + sizes.value_size <= 96
+    return queries * sizes.group <= 64 and sizes.head_size + sizes.value_size <= 96
 
 
 def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:

@@ -26,6 +26,9 @@ _PHRASES = {
     "seeds": "dropout",
     "kept": "dropout",
     "dropout_rate": "dropout",
+    "narrow_cache": "8-bit keys",
+    "value_size": "latent attention",
+    **dict.fromkeys(("page_table", "key_lengths", "query_starts"), "a paged cache"),
     "soft_cap": "a soft cap",
     "moving_band": "a query_offset or a traced window",
     "returns_residual": "return_residual",
@@ -37,13 +40,19 @@ def features(policy: Policy, spec: Spec, x: Operands) -> list[str]:
     """The names of the side operands, and of the options that are in use."""
     # The operands of mods come with the mods, which are options.
     sides = [name for name in x if name not in MAIN and not is_for_mods(name)]
-    return sides + options_in_use(spec) + options_in_use(policy)
+    return (
+        sides
+        + ["narrow_cache"] * x.has_narrow_cache
+        + options_in_use(spec)
+        + options_in_use(policy)
+    )
 
 
 def why_not(
-    backend: str, policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass] = TRAINING
+    backend: str, policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass] | None = None
 ) -> list[str]:
-    """Reads only the shapes and types of the operands."""
+    """Reads only shapes and types. By default it asks of every pass that the call may need."""
+    passes = passes or ([Pass.FORWARD] if x.is_for_inference else TRAINING)
     module = _BACKENDS[backend]
     return [
         *(cause for name, cause in policy.disabled if name == backend),

@@ -1,6 +1,7 @@
 """What an attention call is, once its arguments have been checked."""
 
 import dataclasses
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,10 +24,14 @@ class Spec:
     dropout_rate: float = 0.0
     heads_first: bool = False  # The caller's arrays are (..., N, T, H) in memory.
     shared_dropout: bool = False  # One dropout mask serves every example and head.
+    value_size: int | None = None  # Of latent attention, whose `value` operand is the key again.
     # The arrays of each are operands, called "score_mod.0" and so on.
     score_mod: ScalarFunction | None = None
     mask_mod: ScalarFunction | None = None
     block_mask: ScalarFunction | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
     @property
     def mods(self) -> dict[str, ScalarFunction]:

@@ -20,7 +20,7 @@ class Row:
 
     Attributes:
         op: "matmul", "ragged_matmul", "conv", "conv_input_grad", "conv_filter_grad", "attention",
-            "attention_grad" or "attention_tangent".
+            "attention_grad", "attention_tangent" or "paged_attention".
         source: The file, or the notebook's cell, and the line of the user's code.
         shapes: Of the main operands.
         dtype: Of the operands.

@@ -49,6 +49,7 @@ class TensorMap:
     upper_corner: Sequence[int] = ()
     swizzle_bytes: int = 128
     tf32: bool = False  # Loads round float32 to TF32.
+    element_bytes: int | None = None  # If it is not the buffer's own.
 
 
 Leaf = int | float | np.generic | Buffer | TensorMap | None

@@ -16,6 +16,9 @@ _ELEMENT_TYPES = {
     "float16": "Float16",
     "bfloat16": "BFloat16",
     "float32": "float",
+    "float8_e4m3fn": "Float8E4M3",
+    "float8_e5m2": "Float8E5M2",
+    "int8": "i8",
     "int32": "int",
     "int64": "i64",
 }

@@ -144,7 +144,7 @@ class _Encoder:
 
 
 def _map_words(tensor_map: TensorMap) -> list[int]:
-    width = tensor_map.buffer.dtype.itemsize
+    width = tensor_map.element_bytes or tensor_map.buffer.dtype.itemsize
     return [
         width,
         tensor_map.swizzle_bytes,

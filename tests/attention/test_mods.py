@@ -45,7 +45,9 @@ def uneven(batch, head, query, key):
     return is_near | (key < 3 * head) | ((query * key) % 1009 == 5)
 
 
-@backends
+@pytest.mark.sanitize
+@pytest.mark.kernel
+@kernels
 def test_learned_arrays_and_a_mask(backend):
     inputs = inputs_of(jnp.bfloat16, queries=200, keys=200) | learned()
     check_contract(backend, inputs, {"score_mod": with_all_learned, "mask_mod": uneven})

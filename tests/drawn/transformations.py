@@ -23,7 +23,7 @@ def draw(case, dice):
     return Transformation(
         mapped={name: dice.pick(0, 0, -1) for name in mapped},
         maps_derivative=dice.chance(0.5),
-        derivative=dice.pick(None, "grad", "grad", "grad", "jvp"),
+        derivative=dice.pick(None, "grad", "grad", "grad", "jvp") if differentiable else None,
         varied=dice.some(differentiable, dice.pick(1, 2, *[len(differentiable)] * 2)),
         checkpoint=dice.chance(0.25),
         devices=dice.pick(1, 1, 1, 1, 2, 3, 4, 8),

@@ -105,3 +105,30 @@ def test_keras_through_stateless_call(monkeypatch, dropout):
         (call,) = fused_calls(model, weights, x)
         assert call.params["spec"].bounds == (None, 0)
         assert_same(model, (weights, x))
+
+
+def test_the_servers_greedy_tokens_are_those_of_transformers():
+    serve, name = examples.imported("serve"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    texts = [*serve.PROMPTS, "Say hello. " * 20]
+    chats = ([{"role": "user", "content": text}] for text in texts)
+    wanted = [
+        tokenizer.apply_chat_template(x, add_generation_prompt=True, tokenize=False) for x in chats
+    ]
+    assert wanted == list(map(serve.as_chat, texts))
+
+    prompts = [tokenizer.encode(text) for text in wanted]
+    server = serve.Server(*serve.load(name, "float32"), np.float32, slots=3, longest=144)
+    for number, answer in server.answer(prompts, 12):
+        whole = model.generate(torch.tensor([prompts[number]]), max_new_tokens=12, do_sample=False)
+        assert prompts[number] + answer == whole[0].tolist()
+    assert server.allocator.shared > 0
+
+
+def test_the_server_answers_from_an_8_bit_cache():
+    done = examples.run(
+        "serve", "What is the capital of France?", "--cache=float8_e4m3fn", "--tokens=9"
+    )
+    assert "Paris" in done.stdout, done.stderr
+    assert "a second" in done.stdout

@@ -8,13 +8,45 @@
 #include "attention/split_kv.cuh"
 #include "common/packed_vector.cuh"
 
+// `from` has the partial results, of which this row's start at `first`, and the output. One lane of
+// the row's first slice calls store_sum(its log-sum-exp).
+template <class Results, class StoreSum>
+DEVICE void combine_splits(const Results& from, i64 first, int splits, int slice, i64 output_start,
+                           StoreSum store_sum) {
+  const int size = from.output.size, lane = lane_index(), feature = 32 * slice + 4 * (lane % 8);
+  float top = -kLargestFloat;
+  for (int split = lane; split < splits; split += kWarp) {
+    top = maximum(top, from.partial_log_sum_exps.load(first + split).rounded);
+  }
+  UNROLL for (int step = 1; step < kWarp; step *= 2) top = maximum(top, shuffle_xor(top, step));
+
+  float total = 0, sums[4] = {};
+  for (int split = lane / 8; split < splits; split += 4) {
+    const LogSumExp own = from.partial_log_sum_exps.load(first + split);
+    const float weight = fast_exp2((own.rounded - top + own.remainder) * kLog2e);
+    const auto four = from.partial_outputs.template load<Vector<float, 4>>((first + split) * size +
+                                                                           imin(feature, size - 4));
+    total += weight;
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += weight == 0 ? 0 : weight * four.at[i];
+  }
+  UNROLL for (int step = 8; step < kWarp; step *= 2) {
+    total += shuffle_xor(total, step);
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += shuffle_xor(sums[i], step);
+  }
+  if (lane >= 8 || feature >= size) return;
+
+  UNROLL for (int i = 0; i < 4; ++i) sums[i] *= total == 0 ? 0 : fast_reciprocal(total);
+  using Element = typename decltype(from.output)::Element;
+  from.output.array.store(output_start + feature, PackedVector<Element, 4>::rounding(sums));
+  if (feature == 0) store_sum(LogSumExp::of(top, total));
+}
+
 template <class Config>
 struct Combine {
-  using Element = typename Config::Element;
   static constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 
   struct Arguments {
-    SplitOutput<Element> split;
+    SplitOutput<typename Config::Element> split;
     LogSumExps log_sum_exps;
     FastDivmod slices, queries, heads;
     int rows;
@@ -24,39 +56,13 @@ struct Combine {
 
   static DEVICE void run(const Arguments& arguments) {
     const auto& from = arguments.split;
-    const int splits = from.splits.value, size = from.output.size, lane = lane_index();
     int row = block_index() * kWarps + warp_index();
-    const int feature = 32 * arguments.slices.divmod(row) + 4 * (lane % 8);
+    const int slice = arguments.slices.divmod(row);
     if (row >= arguments.rows) return;
-    const i64 first = i64(row) * splits;
-
-    float top = -kLargestFloat;
-    for (int split = lane; split < splits; split += kWarp) {
-      top = maximum(top, from.partial_log_sum_exps.load(first + split).rounded);
-    }
-    UNROLL for (int step = 1; step < kWarp; step *= 2) top = maximum(top, shuffle_xor(top, step));
-
-    float total = 0, sums[4] = {};
-    for (int split = lane / 8; split < splits; split += 4) {
-      const LogSumExp own = from.partial_log_sum_exps.load(first + split);
-      const float weight = fast_exp2((own.rounded - top + own.remainder) * kLog2e);
-      const auto four = from.partial_outputs.template load<Vector<float, 4>>(
-          (first + split) * size + imin(feature, size - 4));
-      total += weight;
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] += weight == 0 ? 0 : weight * four.at[i];
-    }
-    UNROLL for (int step = 8; step < kWarp; step *= 2) {
-      total += shuffle_xor(total, step);
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] += shuffle_xor(sums[i], step);
-    }
-    if (lane >= 8 || feature >= size) return;
-
     int batch = row;
-    const int query = arguments.queries.divmod(batch);
-    const int head = arguments.heads.divmod(batch);
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] *= total == 0 ? 0 : fast_reciprocal(total);
-    from.output.array.store(from.output.start(batch, head, query) + feature,
-                            PackedVector<Element, 4>::rounding(sums));
-    if (feature == 0) arguments.log_sum_exps.store(row, LogSumExp::of(top, total));
+    const int query = arguments.queries.divmod(batch), head = arguments.heads.divmod(batch);
+    combine_splits(from, i64(row) * from.splits.value, from.splits.value, slice,
+                   from.output.start(batch, head, query),
+                   [&](LogSumExp total) { arguments.log_sum_exps.store(row, total); });
   }
 };

@@ -1,5 +1,5 @@
 // Where keys and values lie in global memory. Every kernel loads them through this, in both passes,
-// so another layout is a change here and in jaxplay/_attention/lowering/kv_layout.py.
+// or through its counterparts for a paged cache in paged/pages.cuh.
 #pragma once
 
 #include "attention/positions.cuh"

@@ -8,11 +8,14 @@
 // Consecutive positions of one head. Those from `length` on are padding, which may hold anything.
 struct PositionRange {
   int batch, head, first, length;
+  int begin = 0;  // No query sees those before it. Only a paged cache makes use of that.
 };
 
 // By plain addresses, for cp.async and for stores from registers.
-template <class Element>
+template <class ELEMENT>
 struct Positions {
+  using Element = ELEMENT;
+
   Global<Element> array;
   i64 batch_stride, head_stride, position_stride;
   int size;
@@ -77,13 +80,22 @@ struct CopyByTma {
   DEVICE void operator()(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from,
                          PositionRange range) const {
     if constexpr (RAGGED) {
-      constexpr int kFar = 1 << 30;
-      const int present = imax(imin(range.length - range.first, ROWS), 0);
-      const int end = range.batch * from.batch_step + range.head * from.head_step +
-                      (range.first + present) * from.position_step;
-      tile.template load<ONCE>(from.map, barrier, feature, kFar - present, end, kFar);
+      ragged_box<ROWS>(tile, 0, from, range);
     } else {
       tile.template load<ONCE>(from.map, barrier, feature, range.head, range.first, range.batch);
+    }
+  }
+
+  // Fills BOX of the tile's rows, from `row` on.
+  template <int BOX, class Tile>
+  DEVICE void ragged_box(Tile& tile, int row, const PositionsMap& from, PositionRange range) const {
+    constexpr int kFar = 1 << 30;
+    const int present = imax(imin(range.length - range.first, BOX), 0);
+    const int end = range.batch * from.batch_step + range.head * from.head_step +
+                    (range.first + present) * from.position_step;
+    UNROLL for (int i = 0; i < Tile::kPanels; ++i) {
+      tma_load<ONCE>(tile.panel(i, row), from.map, barrier, feature + i * kPanel, kFar - present,
+                     end, kFar);
     }
   }
 };

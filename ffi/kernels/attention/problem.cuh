@@ -61,7 +61,7 @@ struct Row {
 template <class Config>
 struct Problem {
   PerHead<Band> band;
-  PerHead<float> scale, sinks;
+  PerHead<float> scale, value_scale, sinks;
   PerHead<u32> row_seed, column_seed;
   Matrices<typename Config::Bias> bias;  // (query, key)
   Matrices<u32> kept, mask;              // A bit per column. The first is dropout's.

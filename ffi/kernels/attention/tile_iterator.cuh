@@ -1,6 +1,7 @@
 // The tiles of columns that a tile of rows must visit. Wholly hidden ones are skipped.
 #pragma once
 
+#include "attention/positions.cuh"
 #include "attention/problem.cuh"
 
 // One iteration of a mainloop. A tile that crosses the band, or that a mask or the segment ids
@@ -21,7 +22,7 @@ struct Split {
 template <class Config, int WIDTH>
 struct TileIterator {
   static constexpr bool kHasArrays =
-      Config::has_mask || Config::has_segments || Config::has_mask_mod;
+      Config::has_mask || Config::has_segments || (Config::has_mask_mod && !Config::paged);
 
   const Matrices<TileStates>& states;
   Band band;
@@ -57,6 +58,11 @@ struct TileIterator {
 
   DEVICE int column() const { return tile * WIDTH; }
 
+  // The keys of the tile that starts at `first`.
+  DEVICE PositionRange keys(int batch, int head, int first) const {
+    return {batch, head, first, band.columns, row + band.lowest};
+  }
+
   DEVICE Step next() {
     Step step = {column(), first_flag};
     first_flag = 0;
@@ -65,6 +71,8 @@ struct TileIterator {
       const u32 any_hidden = states.load(row_of_states, tile / 32).any_hidden;
       if (any_hidden >> tile % 32 & 1) step.flags |= Step::kCrossesArrays;
     }
+    // A paged call's tiles start anywhere, so nothing is known of them beforehand.
+    if constexpr (Config::has_mask_mod && Config::paged) step.flags |= Step::kCrossesArrays;
     if (restart >= 0) {
       tile = visible_below(tile);
       if (tile < begin && member > 0) --member, tile = restart;

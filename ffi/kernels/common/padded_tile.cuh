@@ -35,6 +35,23 @@ struct alignas(16) PaddedTile {
     });
   }
 
+  // The same for rows that lie anywhere, `step_bytes` apart. `locate(row)` gives a row's number, or
+  // -1. It may load, so every row is located before the first copy, which loads cannot pass.
+  template <int THREADS, class Locate>
+  DEVICE void gather(Cursor<Element> source, int step_bytes, int columns, Locate locate) {
+    int numbers[ceil_div(ROWS * kRowLanes, THREADS)], i = 0;
+    for_own_rows<THREADS>([&](int row, int) { numbers[i++] = locate(row); });
+    i = 0;
+    for_own_rows<THREADS>([&](int row, int first) {
+      const int number = numbers[i++];
+      const auto cursor = source.ahead(first).moved(imax(number, 0), step_bytes);
+      for_own_columns(first, [&](int step) {
+        copy_chunk<16>(address(row, first + step), cursor.ahead(step),
+                       number >= 0 && first + step < columns);
+      });
+    });
+  }
+
   // Each thread rounds what it has copied. The tensor cores would truncate, which biases every sum.
   template <int THREADS>
   DEVICE void round_to_tf32() {
@@ -67,7 +84,7 @@ struct alignas(16) PaddedTile {
 
  private:
   // Up to eight lanes span a row, 128 bytes at a time. A thread thus has few rows to locate.
-  static constexpr int kRowLanes = kChunks >= 6 ? 8 : kChunks;
+  static constexpr int kRowLanes = kChunks >= 5 ? 8 : kChunks == 3 ? 4 : kChunks;
 
   template <int THREADS, class Visit>
   static DEVICE void for_own_rows(Visit visit) {

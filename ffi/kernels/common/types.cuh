@@ -17,6 +17,14 @@ struct BFloat16 {
   u16 bits;
 };
 
+// Keys and values may be stored in these, or in i8.
+struct Float8E4M3 {
+  u8 bits;
+};
+struct Float8E5M2 {
+  u8 bits;
+};
+
 template <class A, class B>
 constexpr bool is_same = false;
 template <class A>

@@ -12,6 +12,12 @@ struct WarpSpecialisation {
   // `produce` runs in one warp. `consume` is given its warp's number among the consumers.
   template <class Produce, class Consume>
   static DEVICE void run(Produce produce, Consume consume) {
+    run(produce, [](int) {}, consume);
+  }
+
+  // `assist` runs in the producer's other three warps, and is given its number among them.
+  template <class Produce, class Assist, class Consume>
+  static DEVICE void run(Produce produce, Assist assist, Consume consume) {
     constexpr int kRegisterFile = 65536, kGrain = 8;  // setmaxnreg takes multiples of 8.
     constexpr int kAtLaunch = kRegisterFile / kThreads / kGrain * kGrain;
     constexpr int kSpare = kAtLaunch * (WARPGROUPS + 1) - PRODUCER_REGISTERS;
@@ -20,6 +26,7 @@ struct WarpSpecialisation {
     if (warp < 4) {
       if constexpr (kScarce) shrink_registers<PRODUCER_REGISTERS>();
       if (warp == 0) produce();
+      if (warp > 0) assist(warp - 1);
     } else {
       if constexpr (kScarce) grow_registers<kSpare / WARPGROUPS / kGrain * kGrain>();
       consume(warp - 4);

@@ -54,6 +54,32 @@ DEVICE u32 halves(u32 first, u32 second, bool high) {
   return __byte_perm(first, second, high ? 0x7632 : 0x5410);
 }
 
+// Each hex digit of `choice` names a byte of the result: 0 to 3 from `first`, 4 to 7 from `second`.
+DEVICE u32 pick_bytes(u32 first, u32 second, u32 choice) {
+  return __byte_perm(first, second, choice);
+}
+
+// The two low bytes become a pair.
+DEVICE u32 e4m3_to_float16(u32 bytes) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+#else
+  // The bits move to their places, and a factor of 2^8 makes up for the exponents' biases.
+  const u32 spread = __byte_perm(bytes, 0, 0x1404), sizes = spread >> 1 & 0x3f803f80;
+  const u32 nans = ((sizes + 0x00800080) >> 14 & 0x00010001) * 0x7e00;
+  asm("mul.f16x2 %0, %1, %2;"
+      : "=r"(pair)
+      : "r"(sizes | nans | (spread & 0x80008000)), "r"(0x5c005c00));
+#endif
+  return pair;
+}
+
+// The compiler must work the value out, though nothing uses it.
+DEVICE void keep_register(u32 value) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(value));
+}
+
 template <class Element>
 DEVICE u32 pack(float low, float high) {
   u32 pair;

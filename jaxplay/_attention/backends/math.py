@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxplay._attention import dropout
+from jaxplay._attention import dropout, quantised
 from jaxplay._attention.backends import math_mods
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import FOR_SERVING, Operands
 from jaxplay._attention.spec import Policy, Spec, residual_type
 from jaxplay._precision.rounding import rounded
 from jaxplay._runtime.features import Pass, Support
@@ -22,7 +22,7 @@ _FEATURES = frozenset(
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
     | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
-SUPPORT = Support(dict.fromkeys(Pass, _FEATURES))
+SUPPORT = Support(dict.fromkeys(Pass, _FEATURES) | {Pass.FORWARD: _FEATURES | FOR_SERVING})
 
 Product = Callable[[str, jax.Array, jax.Array], jax.Array]  # As `jnp.einsum`.
 
@@ -38,6 +38,8 @@ def attend(
     x: Operands, spec: Spec, policy: Policy, product: Product | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
+    if "key_scale" in x or "value_scale" in x:
+        x = quantised.restored(x, np.float32)
     product = product or functools.partial(_product, x, policy)
     weights, log_sum_exp = attention_weights(x, spec, policy, product)
     *batch, heads, queries, keys = weights.shape

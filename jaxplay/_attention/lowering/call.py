@@ -8,7 +8,7 @@ import numpy as np
 from jaxplay._attention.lowering import bias
 from jaxplay._attention.lowering.kv_layout import KvLayout
 from jaxplay._attention.lowering.mods.kernel import KernelMods
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import Operands, Sizes
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.arguments import Buffer
 from jaxplay._runtime.integers import ceil_div
@@ -16,18 +16,25 @@ from jaxplay._runtime.plan import LaunchPlan
 
 
 class Call:
-    """`active` is for the backward: the operands that need a gradient."""
+    """`active` is for the backward: the operands that need a gradient. A paged call has
+    `sizes` that its arrays do not show."""
 
     def __init__(
-        self, x: Operands, spec: Spec, policy: Policy, active: Collection[str] | None = None
+        self,
+        x: Operands,
+        spec: Spec,
+        policy: Policy,
+        active: Collection[str] | None = None,
+        sizes: Sizes | None = None,
     ) -> None:
         assert policy.device is not None
         self.x, self.spec, self.policy = x, spec, policy
-        self.sizes, self.device = x.sizes, policy.device
+        self.sizes, self.device = sizes or x.sizes, policy.device
         self.plan = LaunchPlan(policy.device)
-        self.mods = KernelMods(x, spec, policy, self.plan, active)
+        self.mods = KernelMods(x, self.sizes, spec, policy, self.plan, active)
         self.has_mask_mod = spec.mask_mod is not None or spec.block_mask is not None
-        self.has_tile_states = "mask" in x or "query_segments" in x or self.has_mask_mod
+        self.judges_tiles = self.has_mask_mod and "page_table" not in x
+        self.has_tile_states = "mask" in x or "query_segments" in x or self.judges_tiles
         # Then tiles differ in how much of them is visible, and so in their cost.
         self.is_masked = spec.bounds != (None, None) or "band" in x or self.has_tile_states
 

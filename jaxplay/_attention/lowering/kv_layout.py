@@ -8,7 +8,7 @@ from jaxplay._runtime.arguments import Buffer, Struct
 
 @dataclasses.dataclass(frozen=True)
 class KvLayout:
-    """Each example has its own keys and values, (..., position, head, size)."""
+    """They are (..., position, head, size), where a page counts as an example."""
 
     key: Buffer
     value: Buffer

@@ -22,6 +22,7 @@ class Options:
     """The part of a kernel's `Config` that the shared code reads. Each value costs a compile."""
 
     Element: np.dtype
+    Stored: np.dtype  # Of the keys and values.
     Bias: np.dtype
     Segment: np.dtype
     has_bias: bool
@@ -36,6 +37,7 @@ class Options:
     Mods: Source
     exact_sums: bool  # Of the mods' gradients.
     by_work: bool  # Tiles are taken in the order of `Problem.order`.
+    paged: bool
     rows_are_keys: bool = False
     packs_heads: bool = False  # A tile's rows hold several heads.
     bias_gradient: bool = False
@@ -46,6 +48,7 @@ class Options:
         x = call.x
         return cls(
             Element=call.query.dtype,
+            Stored=call.kv.key.dtype,
             Bias=np.dtype(np.float32) if call.bias is None else call.bias.dtype,
             Segment=x["key_segments"].dtype if "key_segments" in x else np.dtype(np.int32),
             has_bias="bias" in x,
@@ -60,6 +63,7 @@ class Options:
             Mods=call.mods.code.source,
             exact_sums=call.mods.has_exact_sums,
             by_work=orders_by_work(call, transposed=False),
+            paged="page_table" in x,
         )
 
     @classmethod
@@ -87,7 +91,7 @@ class Options:
 
 def orders_by_work(call: Call, transposed: bool) -> bool:
     """A deterministic backward must start its tiles of keys in the order in which they add."""
-    return call.has_mask_mod and not (transposed and call.policy.deterministic)
+    return call.judges_tiles and not (transposed and call.policy.deterministic)
 
 
 def score_changes(call: Call) -> Struct:

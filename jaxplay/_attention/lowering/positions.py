@@ -1,5 +1,6 @@
 """Arrays of shape (..., position, head, size), for ffi/kernels/attention/positions.cuh."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -24,11 +25,13 @@ def by_address(buffer: Buffer | None) -> Struct:
 
 
 def tensor_map(buffer: Buffer, rows: int, heads: int = 1) -> TensorMap:
-    """With the axes (size, head, position, batch)."""
+    """With the axes (size, head, position, batch). Two 8-bit values move as one of 16 bits."""
     *batch, length, all_heads, size = buffer.shape
+    pairs = 2 // buffer.dtype.itemsize
     strides = (buffer.stride(-2), buffer.stride(-3), length * all_heads * size)
-    sizes = (size, all_heads, length, math.prod(batch))
-    return TensorMap(buffer, sizes, strides, (PANEL, heads, rows, 1))
+    sizes = (size // pairs, all_heads, length, math.prod(batch))
+    box = (PANEL, heads, rows, 1)
+    return TensorMap(buffer, sizes, [each // pairs for each in strides], box, element_bytes=2)
 
 
 def by_tma(buffer: Buffer, rows: int, ragged: bool) -> Struct:
@@ -37,10 +40,11 @@ def by_tma(buffer: Buffer, rows: int, ragged: bool) -> Struct:
     if not ragged:
         return {"map": plain, "batch_step": 0, "head_step": 0, "position_step": 0}
     (size, _, _, batch), (head, position, example) = plain.sizes, plain.strides
-    wrap = 2**64 // _FAR // buffer.dtype.itemsize
+    wrap = 2**64 // _FAR // 2
     sizes = (size, _FAR, (batch * example + position) // size, _FAR + 1)
+    strides, box = (position, size, wrap - position), (PANEL, rows, 1, 1)
     return {
-        "map": TensorMap(buffer, sizes, (position, size, wrap - position), (PANEL, rows, 1, 1)),
+        "map": dataclasses.replace(plain, sizes=sizes, strides=strides, box=box),
         "batch_step": example // size,
         "head_step": head // size,
         "position_step": position // size,

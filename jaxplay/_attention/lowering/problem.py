@@ -37,7 +37,8 @@ def problem(
     sinks = narrow(x["sinks"], np.dtype(np.float32)) if "sinks" in x else None
     return {
         "band": per_batch(call, x.get("band"), band),
-        "scale": per_batch(call, x.get("scale"), spec.scale),
+        "scale": _scale(call),
+        "value_scale": _per_head(call, _per_query_head(call, "value_scale"), 1.0),
         "sinks": _per_head(call, sinks, 0.0),
         "row_seed": _per_head(call, key_seed if transposed else query_seed, 0),
         "column_seed": _per_head(call, query_seed if transposed else key_seed, 0),
@@ -55,6 +56,19 @@ def problem(
         "heads": sizes.heads,
         "group": sizes.group,
     }
+
+
+def _scale(call: Call) -> Struct:
+    """With that of 8-bit keys."""
+    scale, of_keys = call.x.get("scale"), _per_query_head(call, "key_scale")
+    if of_keys is None:
+        return per_batch(call, scale, call.spec.scale)
+    return _per_head(call, of_keys * (call.spec.scale if scale is None else scale[..., None]), 0.0)
+
+
+def _per_query_head(call: Call, name: str) -> jax.Array | None:
+    array = call.x.get(name)
+    return array if array is None or array.shape[-1] == 1 else array.repeat(call.sizes.group, -1)
 
 
 def _bits(flags: jax.Array, transposed: bool) -> jax.Array:
@@ -76,7 +90,7 @@ def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) ->
         row_ids = rows[..., None, None, :]
         whole_tiles = tile_states.in_blocks(columns, -1, width)
         column_ids = whole_tiles.reshape(*columns.shape[:-1], 1, 1, -1)
-    if call.has_mask_mod:
+    if call.judges_tiles:
         states.append(mod_tiles.of_mods(call, height, width, transposed, heads))
     if states:
         column_tiles = ceil_div(call.sizes.queries if transposed else call.sizes.keys, width)

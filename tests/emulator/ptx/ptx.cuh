@@ -94,6 +94,25 @@ Vector<float, 2> unpack(u32 pair) {
   return {emulator::Widen(pair, kBrain), emulator::Widen(pair >> 16, kBrain)};
 }
 
+inline u32 pick_bytes(u32 first, u32 second, u32 choice) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    result |= u32((u64(second) << 32 | first) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  }
+  return result;
+}
+
+inline u32 e4m3_to_float16(u32 bytes) {
+  auto value = [](u32 byte) {
+    const int exponent = byte >> 3 & 15, fraction = byte & 7;
+    const float size = exponent ? (8 + fraction) * float(1 << exponent) / 1024 : fraction / 512.f;
+    return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : byte & 0x80 ? -size : size;
+  };
+  return pack<Float16>(value(bytes), value(bytes >> 8));
+}
+
+inline void keep_register(u32) {}
+
 // memory.cuh
 
 template <class T>

@@ -1,4 +1,5 @@
-// Attention forward on cp.async and mma.sync, after FlashAttention-2.
+// Attention forward on cp.async and mma.sync, after FlashAttention-2. A Mode says which tile a
+// block takes, and where its results go: see forward_modes.cuh.
 //
 // A block keeps a tile of queries and loops over the keys. Keys and values have one buffer each:
 // the values load while the scores are computed, and the next keys while the output is. The small
@@ -7,72 +8,97 @@
 // For few queries, a tile's rows hold several heads of each (see flash/decode.cuh), and the keys
 // may be split over blocks. Values too wide for the registers are cut into slices, a block for
 // each.
+//
+// In latent attention the values are the first features of the keys. The two buffers then hold
+// keys in turn, and the slices go to the warps of one block, so that each key is read once.
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/kv_loader.cuh"
+#include "attention/efficient/forward_modes.cuh"
+#include "attention/efficient/narrow_operands.cuh"
 #include "attention/mask.cuh"
-#include "attention/schedule.cuh"
-#include "attention/split_kv.cuh"
-#include "common/warp_gemm.cuh"
 
 template <class Config>
 struct EfficientForward {
   using Element = typename Config::Element;
+  using Stored = typename Config::Stored;
   using Gemm = WarpGemm<Element, Config::exact>;
-  static constexpr int kThreads = kWarp * Config::warps, kResidentBlocks = Config::resident_blocks;
+  using Mode = Either<Config::paged, PagedTiles<Config>, ContiguousTiles<Config>>;
+  static constexpr int kThreads = kWarp * Config::warps * Config::value_warps;
+  static constexpr int kResidentBlocks = Config::resident_blocks;
   using Copies = TileCopies<Element, Config::exact, kThreads>;
   static constexpr int kBlocks = Config::row_blocks;  // Of 16 rows, in each warp.
   static constexpr int kKeys = Config::keys, kRows = 16 * kBlocks * Config::warps;
+  static constexpr bool kLatent = Config::latent, kNarrow = sizeof(Stored) == 1;
+  using KeyTile = PaddedTile<Stored, kKeys, Config::head_size>;
 
   struct Arguments {
     Positions<Element> query;
-    KvLoader<Positions<Element>> kv;
+    typename Mode::Loader kv;
     Problem<Config> problem;
-    Schedule schedule;
-    SplitOutput<Element> split;
-    LogSumExps log_sum_exps;
-    FastDivmod slices;
-    int tile_queries;
+    Mode mode;
   };
 
   struct Storage {
     PaddedTile<Element, kRows, Config::head_size> queries;
-    PaddedTile<Element, kKeys, Config::head_size> keys;
-    PaddedTile<Element, kKeys, Config::value_size> values;
+    KeyTile keys[kLatent ? 2 : 1];
+    If<!kLatent, PaddedTile<Stored, kKeys, Config::value_size>> values;
     BiasBufferIf<Config, kKeys, false> bias[kRows / 16];
   };
 
+  // S = Q K^T
+  static DEVICE void multiply_keys(Fragment<kKeys> (&scores)[kBlocks], const Storage& shared,
+                                   int first_row, int stage) {
+    UNROLL for (int m = 0; m < kBlocks; ++m) scores[m].clear();
+    if constexpr (kNarrow) {
+      Gemm::template add<Config::head_size>(
+          scores,
+          QueriesInFours<decltype(shared.queries)::kRowBytes>{shared.queries.address(first_row, 0)},
+          NarrowKeys<Element, Stored, KeyTile::kRowBytes>{shared.keys[stage].address(0, 0)});
+    } else {
+      Gemm::template add<Config::head_size>(scores, along_rows(shared.queries, first_row),
+                                            along_rows(shared.keys[stage]));
+    }
+  }
+
+  template <class Tile>
+  static DEVICE auto as_values(const Tile& tile, int feature) {
+    if constexpr (kNarrow) {
+      return NarrowValues<Element, Stored, Tile::kRowBytes>{tile.address(0, feature)};
+    } else {
+      return down_columns(tile, feature);
+    }
+  }
+
   static DEVICE void run(const Arguments& arguments) {
+    if (!arguments.mode.has_tile()) return;
     Storage& shared = shared_storage<Storage>();
     const auto& problem = arguments.problem;
-    const int height = Config::packs_heads ? arguments.tile_queries : kRows;
-    TileIndex index = arguments.schedule.locate(
-        block_index(), problem, arguments.slices.value * arguments.split.splits.value);
-    const int feature = arguments.slices.divmod(index.rank) * Config::value_size;
-    const Split split = {arguments.split.splits.divmod(index.rank), arguments.split.splits.value};
-    const int batch = index.batch, first_block = warp_index() * kBlocks;
-    const int head = index.head * (Config::packs_heads ? problem.packed_heads.value : 1);
-    const int query = height * problem.tile_of_rank(batch, index.head, index.rank,
-                                                    ceil_div(problem.queries, height));
+    const auto tile = arguments.mode.locate(problem);
+    const int warp = warp_index(), first_block = warp / Config::value_warps * kBlocks;
+    const int feature = (tile.slice + warp % Config::value_warps) * Config::value_size;
+    const int batch = tile.batch, query = tile.query;
+    const int head = tile.head_group * (Config::packs_heads ? problem.packed_heads.value : 1);
     const int key_head = head / problem.group;
-    const float scale = problem.scale.at(batch, 0);
-    TileIterator<Config, kKeys> steps(problem, problem.band.at(batch, 0), batch, index.head, query,
-                                      height, split);
-    steps.ignore_rows_from(problem.queries);
+    const float scale = problem.scale.at(batch, kNarrow ? head : 0);
+    TileIterator<Config, kKeys> steps(problem, tile.band, batch, tile.head_group, query,
+                                      tile.height, tile.split);
+    steps.ignore_rows_from(tile.end);
 
     auto patch = [&](int block, int column) {
       return Patch<Config>{problem, batch, head, query, 16 * (first_block + block), column};
     };
-    auto load_keys = [&](int first) {
-      arguments.kv.load_keys(shared.keys, {batch, key_head, first, steps.band.columns},
+    auto load_keys = [&](int first, int stage) {
+      arguments.kv.load_keys(shared.keys[stage], steps.keys(batch, key_head, first),
                              CopyByThreads<kThreads>{});
       commit_copies();
     };
     auto load_values = [&](int first) {
-      arguments.kv.load_values(shared.values, {batch, key_head, first, steps.band.columns},
-                               CopyByThreads<kThreads>{feature});
-      commit_copies();
+      if constexpr (!kLatent) {
+        arguments.kv.load_values(shared.values, steps.keys(batch, key_head, first),
+                                 CopyByThreads<kThreads>{feature});
+        commit_copies();
+      }
     };
     auto fetch_bias = [&](int column) {
       if constexpr (Config::has_bias) {
@@ -84,34 +110,40 @@ struct EfficientForward {
     // Prologue. All that the first step needs goes out at once: it may be the only one.
     shared.queries.template load<kThreads>(arguments.query.array, arguments.query.size, [&](int i) {
       const Row row = Patch<Config>{problem, batch, head, query, 0, 0}.row(i);
-      return RowInArray{arguments.query.start(batch, row.head, row.position),
-                        row.position < imin(query + height, steps.band.rows)};
+      return RowInArray{tile.query_start(arguments.query, row),
+                        row.position < imin(query + tile.height, steps.band.rows)};
     });
-    load_keys(steps.column());
+    load_keys(steps.column(), 0);
     load_values(steps.column());
     fetch_bias(steps.column());
     Softmax<Config> softmax[kBlocks];
     Fragment<Config::value_size> output[kBlocks];
     UNROLL for (int m = 0; m < kBlocks; ++m) {
-      softmax[m].start(patch(m, 0), split.index == 0);
+      softmax[m].start(patch(m, 0), tile.split.index == 0);
       output[m].clear();
     }
     Copies::receive(shared.queries);
+    // One token that decodes beside prefills fills a small part of their tile.
+    const bool has_rows = !Config::paged || patch(0, 0).row(0).position < tile.end;
 
     Step step;
+    int stage = 0;
     NO_UNROLL do {
       step = steps.next();
       const bool more = !(step.flags & Step::kLast);
 
-      // S = Q K^T
-      Copies::hand_over(shared.keys);  // Also, no warp still reads the previous values.
+      Copies::hand_over(shared.keys[stage]);  // Also, no warp still reads the previous values.
       if (!(step.flags & Step::kFirst)) load_values(step.column);
+      if (kLatent && more) load_keys(steps.column(), stage ^ 1);
       Fragment<kKeys> scores[kBlocks];
-      UNROLL for (int m = 0; m < kBlocks; ++m) scores[m].clear();
-      Gemm::template add<Config::head_size>(scores, along_rows(shared.queries, 16 * first_block),
-                                            along_rows(shared.keys));
-      Copies::hand_over(shared.values);  // Also, no warp still reads the keys.
-      if (more) load_keys(steps.column());
+      if (has_rows) multiply_keys(scores, shared, 16 * first_block, stage);
+      if constexpr (!kLatent) {
+        Copies::hand_over(shared.values);  // Also, no warp still reads the keys.
+        if (more) load_keys(steps.column(), 0);
+      }
+      const int own_stage = stage;
+      stage ^= kLatent;
+      if (!has_rows) continue;
 
       // P = exp(S - m)
       InRegisters<Element, Config::exact, kBlocks, kKeys> weights;
@@ -129,7 +161,11 @@ struct EfficientForward {
       if (more) fetch_bias(steps.column());
 
       // O += P V
-      Gemm::template add<kKeys>(output, weights, down_columns(shared.values));
+      if constexpr (kLatent) {
+        Gemm::template add<kKeys>(output, weights, as_values(shared.keys[own_stage], feature));
+      } else {
+        Gemm::template add<kKeys>(output, weights, as_values(shared.values, 0));
+      }
     }
     while (!(step.flags & Step::kLast));
 
@@ -137,10 +173,13 @@ struct EfficientForward {
     UNROLL for (int m = 0; m < kBlocks; ++m) {
       const auto result = softmax[m].finish(problem);
       output[m].scale_rows(result.normaliser);
+      if constexpr (kNarrow) {
+        restore_feature_order(output[m]);
+        output[m].scale(problem.value_scale.at(batch, head));
+      }
       UNROLL for (int half = 0; half < 2; ++half) {
-        const bool present = patch(m, 0).own_row(half).position < query + steps.height;
-        arguments.split.store_row(output[m], half, result.log_sum_exp[half], patch(m, 0), present,
-                                  split.index, feature, arguments.log_sum_exps);
+        arguments.mode.store_row(output[m], half, result.log_sum_exp[half], patch(m, 0), tile,
+                                 feature);
       }
     }
   }

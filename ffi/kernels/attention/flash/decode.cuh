@@ -12,7 +12,7 @@
 // To fill the GPU, the keys of a tile may be split over several blocks.
 template <class Config>
 struct Decode {
-  static constexpr bool kSplitsKeys = true, kHasParts = true, kReadsKeysOnce = true;
+  static constexpr bool kHasParts = true, kReadsKeysOnce = true;
   static_assert(Config::packs_heads && Config::slices == 1);
 
   SplitOutput<typename Config::Element> split;
@@ -20,6 +20,7 @@ struct Decode {
 
   DEVICE int queries_per_tile() const { return tile_queries; }
   DEVICE int splits() const { return split.splits.value; }
+  static DEVICE bool counts_sinks(int split_index) { return split_index == 0; }
 
   // The splits of a tile have neighbouring ranks. This leaves the rank of the tile itself.
   DEVICE Split take_split(int& rank) const {

@@ -7,13 +7,14 @@
 // too wide for the registers are cut into slices, a block for each.
 template <class Config>
 struct Prefill {
-  static constexpr bool kSplitsKeys = false, kHasParts = Config::slices > 1, kReadsKeysOnce = false;
+  static constexpr bool kHasParts = Config::slices > 1, kReadsKeysOnce = false;
   static constexpr int kRows = 64 * Config::warpgroups, kValue = Config::value_size;
 
   TensorMap output;
 
   DEVICE int queries_per_tile() const { return kRows; }
   DEVICE int splits() const { return 1; }
+  static DEVICE bool counts_sinks(int) { return true; }
   DEVICE Split take_split(int&) const { return {0, 1}; }
 
   // Each warp rounds its 16 rows into `staging` with stmatrix, and TMA stores them from there.

@@ -1,5 +1,5 @@
 // The mainloop of the attention forward for Hopper, after FlashAttention-3. A Mode says which rows
-// make up a tile and how they are stored: see forward.cuh and decode.cuh.
+// make up a tile and how they are stored: see forward.cuh, decode.cuh and paged.cuh.
 //
 // A block keeps a tile of queries, 64 to a consumer warpgroup, and loops over the visible tiles of
 // keys. Each step issues S = Q K^T for one tile and O += P V for the one before, and computes the
@@ -85,7 +85,7 @@ struct ForwardMainloop {
 
     // Sinks count once.
     DEVICE void start_softmax() {
-      softmax.start(patch_of(work), !Mode::kSplitsKeys || part_in(query_state.stage()) == 0);
+      softmax.start(patch_of(work), Mode::counts_sinks(part_in(query_state.stage())));
     }
 
     DEVICE int part_in(int stage) const { return Mode::kHasParts ? shared.parts[stage].load() : 0; }
@@ -210,6 +210,8 @@ struct ForwardMainloop {
       const int stage = query_state.previous().stage();
       const Work done = shared.work[stage].load();
       output.scale_rows(result.normaliser);
+      if constexpr (Storage::kNarrow)
+        output.scale(arguments.problem.value_scale.at(done.batch, done.head));
       arguments.mode.store(output, result.log_sum_exp, patch_of(done), part_in(stage),
                            shared.rows[stage].output, arguments.log_sum_exps);
       storing = true;
@@ -233,13 +235,19 @@ struct ForwardMainloop {
       prefetch_tensor_map(arguments.kv.key.map);
       prefetch_tensor_map(arguments.kv.value.map);
       shared.query_pipeline.initialise(1, Block::kConsumerWarps);
-      shared.key_pipeline.initialise(1, Block::kConsumerWarps);
-      shared.value_pipeline.initialise(1, Block::kConsumerWarps);
+      constexpr int kFillers = Storage::kNarrow ? Widener<Config, Storage>::kWarps : 1;
+      shared.key_pipeline.initialise(kFillers, Block::kConsumerWarps);
+      shared.value_pipeline.initialise(kFillers, Block::kConsumerWarps);
+      if constexpr (Storage::kNarrow) shared.narrow.pipeline.initialise(1, kFillers);
     }
     sync_block();  // Nobody may use a pipeline before its barriers are initialised.
     Block::run(
         [&] {
           if (elect()) ForwardProducer<Config, Mode>{arguments, shared}.run();
+        },
+        [&](int warp) {
+          if constexpr (Storage::kNarrow)
+            Widener<Config, Storage>{shared, kWarp * warp + lane_index()}.run();
         },
         [&](int warp) { Consumer{arguments, shared, warp}.run(); });
   }

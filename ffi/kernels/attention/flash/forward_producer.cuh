@@ -1,8 +1,10 @@
 // The forward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
+#include "attention/flash/widener.cuh"
 #include "attention/flash/work.cuh"
 #include "attention/kv_loader.cuh"
+#include "attention/paged/pages.cuh"
 #include "attention/schedule.cuh"
 #include "attention/split_kv.cuh"
 #include "attention/tile_iterator.cuh"
@@ -11,7 +13,7 @@
 template <class Config, class Mode>
 struct ForwardArguments {
   TensorMap query;  // Axes: size, head, position, batch.
-  KvLoader<PositionsMap> kv;
+  Either<Config::paged, PagesByTma<Config::box>, KvLoader<PositionsMap>> kv;
   TensorMap bias;  // Axes: key, query, head, batch. Only if it is staged.
   Problem<Config> problem;
   Schedule schedule;
@@ -30,6 +32,7 @@ struct ForwardStorage {
   // A staged bias arrives with the keys. Otherwise each warp fetches its own patch.
   static constexpr bool kStagesBias = Config::staged_bias;
   static constexpr bool kFetchesBias = Config::has_bias && !kStagesBias;
+  static constexpr bool kNarrow = Config::narrow_stages > 0;
   using BiasTile = Tile<kQueries, kKeys>;
 
   union {
@@ -39,6 +42,7 @@ struct ForwardStorage {
   KeyTile keys[kStages];
   ValueTile values[kStages];
   If<kStagesBias, BiasTile> bias_tiles[kStages];
+  If<kNarrow, NarrowRing<Config>> narrow;
   BiasBufferIf<Config, kKeys, false, kFetchesBias> bias[4 * Config::warpgroups];
   // What the producer tells the consumers, with the queries and with the keys.
   Shared<Work> work[kQueryStages];
@@ -48,6 +52,11 @@ struct ForwardStorage {
   Shared<int> next_columns[kStages];
   Pipeline<kQueryStages> query_pipeline;
   Pipeline<kStages> key_pipeline, value_pipeline;
+
+  DEVICE void tell(int stage, Step step, int next_column) {
+    steps[stage].store(step);
+    if constexpr (kFetchesBias) next_columns[stage].store(next_column);
+  }
 };
 
 // One thread. Keys run a step ahead of values, which is the order of their use.
@@ -61,85 +70,144 @@ struct ForwardProducer {
   PipelineState<Config::stages> key_state;
   PositionRange owed = {0, 0, Work::kNone, 0};  // The values of the keys that went out last.
   int owed_feature = 0;
+  PipelineState<NarrowRing<Config>::kStages> narrow_state;
+
+  // A tile of queries, and where it lies in their array.
+  struct Rows {
+    Work work;
+    int height, part, slice;
+    int position, batch;
+  };
 
   DEVICE void run() {
-    const Schedule& schedule = arguments.schedule;
-    for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
-      load_tile(schedule.locate(tile, arguments.problem, arguments.mode.splits() * Config::slices));
-      if (Config::query_stages == 1) load_owed_values();
+    if constexpr (Config::paged) {
+      const auto& list = arguments.mode.list;
+      for (int tile = block_index(), tiles = list.tiles(); tile < tiles;
+           tile = block_count() + list.counts.fetch_add(list.kTaken, 1)) {
+        load_item(tile);
+      }
+    } else {
+      const Schedule& schedule = arguments.schedule;
+      for (int tile = schedule.first(); tile < schedule.tiles; tile = schedule.after(tile)) {
+        load_tile(
+            schedule.locate(tile, arguments.problem, arguments.mode.splits() * Config::slices));
+      }
     }
     load_owed_values();
+    if constexpr (Storage::kNarrow) acquire_narrow({{}, 0, NarrowMessage::kStop}, 0);
     // One more stage, with no queries, tells the consumers to stop.
     shared.query_pipeline.producer_acquire(query_state);
     shared.work[query_state.stage()].store({0, 0, Work::kNone, 0});
     shared.query_pipeline.producer_expect(query_state, 0);
   }
 
+  DEVICE int packed_heads() const {
+    return Config::packs_heads ? arguments.problem.packed_heads.value : 1;
+  }
+
   DEVICE void load_tile(TileIndex index) {
     const auto& problem = arguments.problem;
-    const int height = arguments.mode.queries_per_tile();
-    const int packed = Config::packs_heads ? problem.packed_heads.value : 1;
-    const int slice = index.rank % Config::slices;
+    const int height = arguments.mode.queries_per_tile(), slice = index.rank % Config::slices;
     index.rank /= Config::slices;
     const Split split = arguments.mode.take_split(index.rank);
-    const int batch = index.batch, head = index.head * packed, key_head = head / problem.group;
-    const int query = height * problem.tile_of_rank(batch, index.head, index.rank,
-                                                    ceil_div(problem.queries, height));
+    const int batch = index.batch, head = index.head * packed_heads();
+    const int count = ceil_div(problem.queries, height);
+    const int query = height * problem.tile_of_rank(batch, index.head, index.rank, count);
     TileIterator<Config, Config::keys> tiles(problem, problem.band.at(batch, head), batch,
                                              index.head, query, height, split);
     tiles.ignore_rows_from(problem.queries);
+    const Work work = {batch, head, query, problem.scale.at(batch, head)};
+    load({work, height, split.index + slice, slice, query, batch}, tiles);
+  }
 
-    const int stage = query_state.stage();
+  DEVICE void load_item(int number) {
+    const auto& problem = arguments.problem;
+    const auto& list = arguments.mode.list;
+    const int head = list.head_groups.divmod(number) * packed_heads(), height = list.tile_queries;
+    const auto item = list.items.load(number);
+    TileIterator<Config, Config::keys> tiles(problem, item.band(problem.band.constant),
+                                             item.sequence, 0, item.position, height, item.split);
+    tiles.ignore_rows_from(item.end);
+    arguments.kv.prefetch(item.sequence, tiles.column(), Config::keys);
+    const Work work = {item.sequence, head, item.position, problem.scale.at(item.sequence, head)};
+    load({work, height, Mode::part_of(number, item), 0, item.token, 0}, tiles);
+  }
+
+  DEVICE void load(const Rows& rows, TileIterator<Config, Config::keys>& tiles) {
+    const auto& problem = arguments.problem;
+    const int stage = query_state.stage(), batch = rows.work.batch, head = rows.work.head;
+    const int key_head = head / problem.group;
     shared.query_pipeline.producer_acquire(query_state);
-    shared.work[stage].store({batch, head, query, problem.scale.at(batch, head)});
+    shared.work[stage].store(rows.work);
     shared.band[stage].store(tiles.band);
-    if constexpr (Mode::kHasParts) shared.parts[stage].store(split.index + slice);
-    const int bytes = Storage::QueryTile::kPanels * height * packed * kPanelRowBytes;
+    if constexpr (Mode::kHasParts) shared.parts[stage].store(rows.part);
+    const int bytes = Storage::QueryTile::kPanels * rows.height * packed_heads() * kPanelRowBytes;
     const u32 barrier = shared.query_pipeline.producer_expect(query_state, bytes);
-    shared.rows[stage].queries.load(arguments.query, barrier, 0, head, query, batch);
+    shared.rows[stage].queries.load(arguments.query, barrier, 0, head, rows.position, rows.batch);
     query_state.advance();
 
     Step step;
     NO_UNROLL do {
       step = tiles.next();
-      const PositionRange keys = {batch, key_head, step.column, tiles.band.columns};
+      const PositionRange keys = tiles.keys(batch, key_head, step.column);
       const u32 barrier = load_keys(keys, step, tiles.column());
       if constexpr (Storage::kStagesBias) {
         const auto& bias = problem.bias;
-        shared.bias_tiles[key_state.stage()].load(arguments.bias, barrier, step.column, query,
-                                                  bias.head_stride ? head : 0,
+        shared.bias_tiles[key_state.stage()].load(arguments.bias, barrier, step.column,
+                                                  rows.position, bias.head_stride ? head : 0,
                                                   bias.own_batch(batch));
       }
+      if constexpr (Config::paged) arguments.kv.prefetch(batch, tiles.column(), Config::keys);
       load_owed_values();
-      owed = keys, owed_feature = slice * Config::value_size;
+      owed = keys, owed_feature = rows.slice * Config::value_size;
       key_state.advance();
     }
     while (!(step.flags & Step::kLast));
+    if (Config::query_stages == 1) load_owed_values();
   }
 
   // The masks remove whatever a key past the length holds, so padding need not become zeros.
   DEVICE u32 load_keys(PositionRange keys, Step step, int next_column) {
-    constexpr int kBytes =
-        Storage::KeyTile::kBytes + Storage::kStagesBias * Storage::BiasTile::kBytes;
-    const int stage = key_state.stage();
-    shared.key_pipeline.producer_acquire(key_state);
-    shared.steps[stage].store(step);
-    if constexpr (Storage::kFetchesBias) shared.next_columns[stage].store(next_column);
-    const u32 barrier = shared.key_pipeline.producer_expect(key_state, kBytes);
-    arguments.kv.load_keys(shared.keys[stage], keys,
-                           CopyByTma<false, Mode::kReadsKeysOnce>{barrier});
-    return barrier;
+    using Copy = CopyByTma<false, Mode::kReadsKeysOnce>;
+    if constexpr (Storage::kNarrow) {
+      auto& tile = shared.narrow.tiles[narrow_state.stage()].keys;
+      const u32 barrier = acquire_narrow({step, next_column, NarrowMessage::kKeys}, sizeof tile);
+      arguments.kv.load_keys(tile, keys, Copy{barrier});
+      return barrier;
+    } else {
+      constexpr int kBytes =
+          Storage::KeyTile::kBytes + Storage::kStagesBias * Storage::BiasTile::kBytes;
+      shared.key_pipeline.producer_acquire(key_state);
+      shared.tell(key_state.stage(), step, next_column);
+      const u32 barrier = shared.key_pipeline.producer_expect(key_state, kBytes);
+      arguments.kv.load_keys(shared.keys[key_state.stage()], keys, Copy{barrier});
+      return barrier;
+    }
   }
 
   // A weight of zero does not remove a NaN, so values past the length become zeros.
   DEVICE void load_owed_values() {
+    using Copy = CopyByTma<Config::ragged, Mode::kReadsKeysOnce>;
     if (owed.first == Work::kNone) return;
-    const auto state = key_state.previous();
-    shared.value_pipeline.producer_acquire(state);
-    const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
-    arguments.kv.load_values(
-        shared.values[state.stage()], owed,
-        CopyByTma<Config::ragged, Mode::kReadsKeysOnce>{barrier, owed_feature});
+    if constexpr (Storage::kNarrow) {
+      auto& tile = shared.narrow.tiles[narrow_state.stage()].values;
+      const u32 barrier = acquire_narrow({{}, 0, NarrowMessage::kValues}, sizeof tile);
+      arguments.kv.load_values(tile, owed, Copy{barrier, owed_feature / 2});
+    } else {
+      const auto state = key_state.previous();
+      shared.value_pipeline.producer_acquire(state);
+      const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
+      arguments.kv.load_values(shared.values[state.stage()], owed, Copy{barrier, owed_feature});
+    }
     owed.first = Work::kNone;
+  }
+
+  // Returns the barrier on which the stage's copies must complete.
+  DEVICE u32 acquire_narrow(const NarrowMessage& message, int bytes) {
+    const auto state = narrow_state;
+    narrow_state.advance();
+    shared.narrow.pipeline.producer_acquire(state);
+    shared.narrow.messages[state.stage()].store(message);
+    return shared.narrow.pipeline.producer_expect(state, bytes);
   }
 };

@@ -6,18 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._attention.backends.efficient.launches import backward, forward
+from jaxplay._attention.backends.efficient.paged import paged, why_not_latent
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import why_too_large
 from jaxplay._attention.lowering.mods import kernel as mods
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import FOR_SERVING, Operands
+from jaxplay._attention.paged import work_list
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import why_not_ampere
-from jaxplay._runtime.features import TRAINING, Pass, Support
+from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
-__all__ = ["SUPPORT", "backward", "forward", "why_not"]
+__all__ = ["SUPPORT", "backward", "forward", "paged", "why_not"]
 
-SUPPORT = Support(dict.fromkeys(TRAINING, options.FEATURES))
+SUPPORT = Support({Pass.FORWARD: options.FEATURES | FOR_SERVING, Pass.BACKWARD: options.FEATURES})
 
 
 def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> list[str]:
@@ -29,6 +31,11 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
         )
     if symbolic := why_not_concrete(*x.main):
         return reasons + symbolic
+    if "page_table" in x:
+        reasons += work_list.why_not(x, spec)
+    if spec.value_size is not None and policy.device is not None:
+        reasons += why_not_latent(x.query.shape[-1], x.query.dtype, x.key.dtype, policy.device)
+        return reasons + mods.why_not(spec, x)
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
         if size > 512:
             reasons.append(f"{name}'s head size is {size}; efficient takes up to 512.")

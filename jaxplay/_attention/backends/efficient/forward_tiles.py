@@ -21,6 +21,8 @@ class ForwardTiles:
     warps: int
     row_blocks: int  # Of 16 rows, in each warp.
     keys: int
+    latent: bool = False
+    value_warps: int = 1  # Each has a slice of latent values, for the same rows.
 
     @property
     def rows(self) -> int:
@@ -43,7 +45,7 @@ def candidates(call: Call) -> Iterator[Forward]:
     sizes, device = call.sizes, call.device
     row_bytes = 4 * sizes.batch * sizes.heads * sizes.queries * (sizes.value_size + 2)
     for tiles in _tiles(call):
-        block = _block(call, tiles)
+        block = block_of(call, tiles)
         if not block.fits(device):
             continue
         packed = _packed_heads(call, tiles.rows)
@@ -86,25 +88,28 @@ def _packed_heads(call: Call, rows: int) -> int:
     return min(counts, key=lambda n: sizes.group // n * ceil_div(sizes.queries, rows // n))
 
 
-def _block(call: Call, tiles: ForwardTiles) -> cost.Block:
+def block_of(call: Call, tiles: ForwardTiles) -> cost.Block:
     width, exact, costly = call.query.dtype.itemsize, call.is_exact, len(Options.of(call).costly)
     head, value = tiles.head_size * width, tiles.value_size * width  # In bytes.
     blocks, rounds = tiles.rows // 16, width == 4 and not exact
+    stored = call.kv.key.dtype.itemsize
+    row = (2 * tiles.head_size if tiles.latent else tiles.head_size + tiles.value_size) * stored
     loaded = tiles.keys * (head + value)
     products = blocks * loaded / 256
     held = tiles.row_blocks * (tiles.value_size + tiles.keys) // 2
     return cost.Block(
-        warps=tiles.warps,
+        warps=tiles.warps * tiles.value_warps,
         registers=held + 48 + tiles.row_blocks * (6 + 12 * costly) + 56 * exact,
         shared_bytes=tiles.rows * (head + 16)
-        + tiles.keys * (head + value + 32)
+        + tiles.keys * (row + 32)
         + blocks * bias.buffer_bytes(call.bias, tiles.keys, transposed=False)
-        + 16,  # Members that a variant lacks still take a byte.
+        + 32,  # Members that a variant lacks still take a byte.
         products=products * (3 if exact else 1),
         instructions=blocks * (30 + tiles.keys / 2 * (5 + 3 * costly + 2 * rounds))
-        + cost.copy_instructions(loaded, rounds)
+        + cost.copy_instructions(tiles.keys * row, rounds)
+        + tiles.warps * tiles.keys * row / 12 * (stored < width)  # Each warp widens every key.
         + 12 * products * exact,
         shared_traffic=tiles.rows * head + (tiles.warps + 1 + 2 * rounds) * loaded,
-        cache_traffic=min(tiles.keys, call.sizes.keys) * (head + value),
+        cache_traffic=min(tiles.keys, call.sizes.keys) * row,
         memory_traffic=min(tiles.rows, call.sizes.queries * call.sizes.group) * (head + value),
     )

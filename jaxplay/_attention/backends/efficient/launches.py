@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplay._attention.backends.efficient import backward_tiles, forward_tiles
+from jaxplay._attention.backends.efficient import backward_tiles, cost, forward_tiles
 from jaxplay._attention.lowering import positions, side_gradients
 from jaxplay._attention.lowering.backward import BackwardPlan
 from jaxplay._attention.lowering.call import Call
@@ -52,14 +52,22 @@ class _FinishConfig:
     adds_vectors: bool
 
 
-def _with_whole_chunks(array: jax.Array) -> jax.Array:
-    """Rows are copied 16 bytes at a time."""
-    extra = -array.shape[-1] % (16 // array.dtype.itemsize)
+def _with_whole_chunks(array: jax.Array, stored: np.dtype | None = None) -> jax.Array:
+    """Rows are copied 16 bytes at a time. Queries must match the keys, which are `stored` so."""
+    extra = -array.shape[-1] % (16 // (stored or array.dtype).itemsize)
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
 
 
 def _padded(x: Operands) -> Operands:
-    return x.replace(**{name: _with_whole_chunks(x[name]) for name in MAIN})
+    return x.replace(**{name: _with_whole_chunks(x[name], x.key.dtype) for name in MAIN})
+
+
+def forward_kernel(
+    symbol: str, call: Call, options: Options, tiles: forward_tiles.ForwardTiles, block: cost.Block
+) -> Kernel:
+    config = ForwardConfig(options, tiles, call.is_exact, block.resident(call.device))
+    header = "attention/efficient/forward.cuh"
+    return Kernel(symbol, header, "EfficientForward", config, 32 * block.warps, block.shared_bytes)
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
@@ -72,24 +80,19 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
     options = dataclasses.replace(Options.of(call), packs_heads=packed > 1)
     results = SplitOutput(call, splits)
     call.plan.launch(
-        Kernel(
-            _FORWARD,
-            "attention/efficient/forward.cuh",
-            "EfficientForward",
-            ForwardConfig(options, tiles, call.is_exact, block.resident(call.device)),
-            32 * tiles.warps,
-            block.shared_bytes,
-        ),
+        forward_kernel(_FORWARD, call, options, tiles, block),
         sizes.batch * heads * tiles_per_head,
         {
             "query": positions.by_address(call.query),
             "kv": call.kv.by_address(),
             "problem": problem(call, queries, tiles.keys, packed_heads=packed),
-            "schedule": schedule(call, heads, tiles_per_head, head_bytes),
-            "split": results.struct,
-            "log_sum_exps": results.log_sum_exps,
-            "slices": fast_divmod(slices),
-            "tile_queries": queries,
+            "mode": {
+                "schedule": schedule(call, heads, tiles_per_head, head_bytes),
+                "split": results.struct,
+                "log_sum_exps": results.log_sum_exps,
+                "slices": fast_divmod(slices),
+                "tile_queries": queries,
+            },
         },
     )
     results.combine()

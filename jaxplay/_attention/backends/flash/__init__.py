@@ -9,18 +9,26 @@ import jax.numpy as jnp
 from jaxplay._attention.backends.flash.backward import backward
 from jaxplay._attention.backends.flash.decode import decode, is_decoding
 from jaxplay._attention.backends.flash.forward import prefill
+from jaxplay._attention.backends.flash.paged import SMALLEST_BOX, paged
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import Call, why_too_large
 from jaxplay._attention.lowering.mods import kernel as mods
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import FOR_SERVING, Operands
+from jaxplay._attention.paged import work_list
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import why_not_hopper
-from jaxplay._runtime.features import TRAINING, Pass, Support
+from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
-__all__ = ["SUPPORT", "backward", "forward", "is_wide", "why_not"]
+__all__ = ["SUPPORT", "backward", "forward", "is_wide", "paged", "why_not"]
 
-SUPPORT = Support(dict.fromkeys(TRAINING, options.FEATURES))
+SUPPORT = Support(
+    {
+        Pass.FORWARD: options.FEATURES | FOR_SERVING - {"value_size"},
+        Pass.BACKWARD: options.FEATURES,
+    },
+    because={"value_size": "it would read the keys twice"},
+)
 _WIDEST = 256  # The head whose sums fit in registers. The forward can slice the values.
 
 
@@ -37,13 +45,20 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
         )
     if symbolic := why_not_concrete(*x.main):
         return reasons + symbolic
-    widest = _WIDEST if Pass.BACKWARD in passes else 2 * _WIDEST
+    widest = _WIDEST if Pass.BACKWARD in passes or x.is_for_inference else 2 * _WIDEST
+    step = 16 if x.has_narrow_cache else 8
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
-        if size % 8 or size > widest:
+        if size % step or size > widest:
             reasons.append(
-                f"{name}'s head size is {size}; flash needs a multiple of 8 up to {widest}. "
+                f"{name}'s head size is {size}; flash needs a multiple of {step} up to {widest}. "
                 'Use implementation="efficient".'
             )
+    if "page_table" in x:
+        if (page_size := x.key.shape[-3]) % SMALLEST_BOX:
+            reasons.append(
+                f"a page has {page_size} positions; flash needs a multiple of {SMALLEST_BOX}."
+            )
+        return reasons + mods.why_not(spec, x) + work_list.why_not(x, spec)
     vectors = max(math.prod(each.shape[:-1]) + each.shape[-2] for each in x.main[:2])
     if spec.has_lengths and vectors >= 2**31:
         reasons.append(

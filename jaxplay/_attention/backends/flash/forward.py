@@ -26,6 +26,7 @@ class ForwardConfig:
     sizes: HeadSizes
     tiles: ForwardTiles
     ragged: bool
+    box: int  # The keys that one TMA load takes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,22 +72,32 @@ def launch_mainloop(
     head_bytes = ceil_div(key_bytes * sizes.key_heads, heads)
 
     options = dataclasses.replace(Options.of(call), packs_heads=mode.packed_heads is not None)
-    config = ForwardConfig(options, HeadSizes.of(call), tiles, ragged)
+    config = ForwardConfig(options, HeadSizes.of(call), tiles, ragged, tiles.keys)
     threads = 128 * (tiles.warpgroups + 1)
     query = positions.tensor_map(call.query, mode.queries, packed)
+    kv = call.kv.by_tma(tiles.keys, ragged_keys=False, ragged_values=ragged)
     call.plan.launch(
         Kernel(mode.symbol, mode.header, mode.template, config, threads, call.device.shared_bytes),
         persistent_blocks(call, all_tiles),
         {
-            "query": query,
-            "kv": call.kv.by_tma(tiles.keys, ragged_keys=False, ragged_values=ragged),
-            "bias": _bias_map(call, mode.queries) if tiles.staged_bias else query,  # Or unused.
-            "problem": problem(call, mode.queries, tiles.keys, packed_heads=packed),
+            **launch_arguments(call, tiles, query, kv, mode.queries, packed),
             "schedule": schedule(call, heads, tiles_per_head, head_bytes, counter),
             "log_sum_exps": log_sum_exps,
             "mode": mode.arguments,
         },
     )
+
+
+def launch_arguments(
+    call: Call, tiles: ForwardTiles, query: TensorMap, kv: Struct, queries: int, packed: int
+) -> Struct:
+    """The first members of `ForwardArguments`, for tiles of so many queries and packed heads."""
+    return {
+        "query": query,
+        "kv": kv,
+        "bias": _bias_map(call, queries) if tiles.staged_bias else query,  # Or unused.
+        "problem": problem(call, queries, tiles.keys, packed_heads=packed),
+    }
 
 
 def _bias_map(call: Call, rows: int) -> TensorMap:

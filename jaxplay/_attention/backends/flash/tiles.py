@@ -41,6 +41,7 @@ class ForwardTiles:
     stages: int  # Of the key and value pipelines.
     query_stages: int
     staged_bias: bool = False  # TMA loads it with the keys.
+    narrow_stages: int = 0  # Of the ring for 8-bit keys and values.
 
     @property
     def rows(self) -> int:
@@ -78,6 +79,17 @@ def decode_tiles(call: Call) -> ForwardTiles:
     ]
     if size <= 64:
         candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=3, query_stages=2))
+    return _first_that_fits(call, candidates)
+
+
+def paged_tiles(call: Call) -> ForwardTiles:
+    """For calls that may hold a prefill. Widths that are powers of two divide the usual pages."""
+    widths = (128, 64, 32) if HeadSizes.of(call).widest <= 128 else (64, 32)
+    candidates = (
+        ForwardTiles(warpgroups=2, keys=keys, stages=2, query_stages=stages)
+        for keys in widths
+        for stages in (2, 1)
+    )
     return _first_that_fits(call, candidates)
 
 
@@ -129,7 +141,19 @@ def _can_stage_bias(call: Call) -> bool:
 
 def _first_that_fits(call: Call, candidates: Iterable[ForwardTiles]) -> ForwardTiles:
     room = call.device.shared_bytes - _MESSAGE_BYTES
+    if call.x.has_narrow_cache:
+        candidates = _with_narrow_ring(candidates)
     return next(tiles for tiles in candidates if _forward_bytes(call, tiles) <= room)
+
+
+def _with_narrow_ring(candidates: Iterable[ForwardTiles]) -> Iterator[ForwardTiles]:
+    """The ring hides the wait for memory, so two stages do for what has been widened. Three or four
+    warpgroups would leave the warps that widen too few registers."""
+    for tiles in (*candidates, ForwardTiles(warpgroups=1, keys=32, stages=2, query_stages=1)):
+        plain = dataclasses.replace(
+            tiles, warpgroups=min(tiles.warpgroups, 2), stages=2, staged_bias=False
+        )
+        yield from (dataclasses.replace(plain, narrow_stages=count) for count in (8, 4, 2))
 
 
 def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
@@ -142,6 +166,8 @@ def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
         tiles.query_stages * tiles.rows * max(head, value)
         + tiles.stages * tiles.keys * (head + value)
         + of_bias
+        + tiles.narrow_stages * tiles.keys * _row_bytes(HeadSizes.of(call).widest // 2)
+        + 2048 * bool(tiles.narrow_stages)  # The ring's messages, and its alignment.
     )
 
 

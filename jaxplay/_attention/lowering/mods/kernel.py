@@ -10,7 +10,7 @@ from jaxplay._attention.lowering.mods.arrays import mod_arrays
 from jaxplay._attention.lowering.mods.code import Site
 from jaxplay._attention.lowering.mods.expressions import QUERY, Expressions, Values, copy_number
 from jaxplay._attention.lowering.mods.gradients import NO_SUMS, Sums
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import Operands, Sizes
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._codegen import build
 from jaxplay._runtime.arguments import Buffer, Struct
@@ -51,6 +51,7 @@ class KernelMods:
     def __init__(
         self,
         x: Operands,
+        sizes: Sizes,
         spec: Spec,
         policy: Policy,
         plan: LaunchPlan,
@@ -59,13 +60,13 @@ class KernelMods:
         self.code, values = code.NO_CODE, None
         self._sums: list[Sums] = []
         if spec.mods:
-            expressions, values = Expressions.of(x, spec), Values(x, x.sizes.batch_shape)
+            expressions, values = Expressions.of(x, spec), Values(x, sizes.batch_shape)
             sites = None if active is None else _sites(expressions, x, active)
             self.code = code.write(expressions, sites, x.query.dtype.itemsize == 2)
-            self._sums = [Sums(plan, s, values, x.sizes, policy.deterministic) for s in sites or ()]
+            self._sums = [Sums(plan, s, values, sizes, policy.deterministic) for s in sites or ()]
         self.has_exact_sums = policy.deterministic and bool(self._sums)
         self.struct: Struct = {
-            "arrays": mod_arrays(plan, self.code, values, x.sizes),
+            "arrays": mod_arrays(plan, self.code, values, sizes),
             "sums": [each.struct for each in self._sums] or [NO_SUMS],
         }
 
