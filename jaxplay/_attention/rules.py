@@ -91,5 +91,7 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
         fused *= min(0.5 + 32 / max(sizes.queries, 1), 1)
         unfused *= 0.5 + 0.5 / (chunks or 1)
     rows = sizes.queries * sizes.group
-    transposing = 2048 * kilobytes * (rows + sizes.keys)
+    # XLA transposes whatever has several heads, and its matmuls are slow on short sequences.
+    moved = rows * (sizes.heads > 1) + sizes.keys * (sizes.key_heads > 1)
+    transposing = 2048 * kilobytes * (moved if sizes.keys >= 512 else rows + sizes.keys)
     return (fused - unfused) * rows * sizes.keys > transposing

@@ -156,6 +156,7 @@ CASES = {
     "prefill": dict(lengths=(200, 600), new=(200, 200), page=256, heads=3, key_heads=1, size=128),
     "window": dict(**MIXED, window=40, dtype=np.float16),
     "unequal-sizes": dict(**MIXED, size=192, value_size=128, heads=2, page=8),
+    "one-item": dict(lengths=(20,), new=(1,), key_heads=1, size=128),
     "size-256": dict(lengths=(900, 30), new=(1, 1), size=256, heads=10, key_heads=1),
 }
 

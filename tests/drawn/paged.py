@@ -51,7 +51,7 @@ def draw(family, own):
 
     return Case(
         f"paged attention of {dtype} on {stored} pages of {page}, starts {starts}, "
-        f"heads {heads} on {key_heads}, sizes {size} and {value_size}, window {window}, on {backend}",
+        f"heads {heads} on {key_heads}, sizes {size} and {value_size}, window {window}, {backend}",
         dtype,
         operands,
         [],

@@ -21,6 +21,8 @@ from jaxplay._runtime.kernel import Kernel
 # once, and the longest items first, the blocks finish together.
 _SHARES_PER_WORKER = 4
 _SHORTEST_SHARE = 256  # In keys. A shorter one costs more to store and combine than it saves.
+# Unless blocks would stand idle, a share reads this many times the bytes of its partial results.
+_THRIFT = 16
 _ITEM_WORDS = 8
 
 
@@ -91,13 +93,18 @@ class WorkList:
             "heads": sizes.heads,
             "tile_queries": queries,
         }
-        self._plan_work(keys)
+        row_bytes = call.kv.key.dtype.itemsize * (
+            sizes.head_size + sizes.value_size * (call.spec.value_size is None)
+        )
+        partial_bytes = queries * packed * (8 * sizes.value_size + 2 * sizes.head_size)
+        thrifty_share = ceil_div(_THRIFT * partial_bytes, keys * row_bytes)
+        self._plan_work(keys, max(workers // self.head_groups, 1), thrifty_share)
 
     @property
     def most_tiles(self) -> int:
         return self._items * self.head_groups
 
-    def _plan_work(self, keys: int) -> None:
+    def _plan_work(self, keys: int, workers: int, thrifty_share: int) -> None:
         call, sizes, starts = self._call, self._call.sizes, None
         warps, lowest = sizes.batch, call.spec.bounds[0]
         if "query_starts" in call.x:
@@ -122,7 +129,9 @@ class WorkList:
                 "is_banded": int(call.spec.bounds != (None, None)),
                 "most_items": self._items,
                 "most_slots": self._slots,
+                "workers": workers,
                 "shortest_share": ceil_div(_SHORTEST_SHARE, keys),
+                "thrifty_share": thrifty_share,
             },
         )
 
@@ -130,7 +139,7 @@ class WorkList:
         """Follows the launch of the main kernel."""
         call, sizes = self._call, self._call.sizes
         slices = ceil_div(sizes.value_size, 32)  # A warp for each.
-        blocks = min(ceil_div(self._queries * sizes.heads * slices, 8), 16)
+        blocks = min(ceil_div(self._queries * sizes.heads * slices, 8), 64)
         call.plan.launch(
             self._kernel("combine", "combine", "PagedCombine"),
             self._slots * blocks,

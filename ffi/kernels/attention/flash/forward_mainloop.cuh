@@ -229,6 +229,9 @@ struct ForwardMainloop {
   };
 
   static DEVICE void run(const Arguments& arguments) {
+    if constexpr (Config::paged) {
+      if (block_index() >= arguments.mode.list.tiles()) return;  // Consumers expect one at least.
+    }
     Storage& shared = shared_storage<Storage>();
     if (thread_index() == 0) {
       prefetch_tensor_map(arguments.query);
@@ -239,6 +242,8 @@ struct ForwardMainloop {
       shared.key_pipeline.initialise(kFillers, Block::kConsumerWarps);
       shared.value_pipeline.initialise(kFillers, Block::kConsumerWarps);
       if constexpr (Storage::kNarrow) shared.narrow.pipeline.initialise(1, kFillers);
+      if constexpr (Storage::kSharesLoads)
+        shared.tile_orders.pipeline.initialise(1, TileOrders::kLoaders - 1);
     }
     sync_block();  // Nobody may use a pipeline before its barriers are initialised.
     Block::run(
@@ -248,6 +253,8 @@ struct ForwardMainloop {
         [&](int warp) {
           if constexpr (Storage::kNarrow)
             Widener<Config, Storage>{shared, kWarp * warp + lane_index()}.run();
+          if constexpr (Storage::kSharesLoads)
+            follow_orders<Mode::kReadsKeysOnce>(arguments.kv, shared, 1 + warp);
         },
         [&](int warp) { Consumer{arguments, shared, warp}.run(); });
   }

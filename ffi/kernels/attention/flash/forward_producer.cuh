@@ -1,6 +1,7 @@
 // The forward's arguments, its shared memory, and the producer that fills it.
 #pragma once
 
+#include "attention/flash/page_loaders.cuh"
 #include "attention/flash/widener.cuh"
 #include "attention/flash/work.cuh"
 #include "attention/kv_loader.cuh"
@@ -33,6 +34,7 @@ struct ForwardStorage {
   static constexpr bool kStagesBias = Config::staged_bias;
   static constexpr bool kFetchesBias = Config::has_bias && !kStagesBias;
   static constexpr bool kNarrow = Config::narrow_stages > 0;
+  static constexpr bool kSharesLoads = !kNarrow && kKeys / Config::box % TileOrders::kLoaders == 0;
   using BiasTile = Tile<kQueries, kKeys>;
 
   union {
@@ -50,6 +52,7 @@ struct ForwardStorage {
   Shared<int> parts[kQueryStages];  // Which split of the keys, or which slice of the values.
   Shared<Step> steps[kStages];
   Shared<int> next_columns[kStages];
+  If<kSharesLoads, TileOrders> tile_orders;
   Pipeline<kQueryStages> query_pipeline;
   Pipeline<kStages> key_pipeline, value_pipeline;
 
@@ -71,6 +74,7 @@ struct ForwardProducer {
   PositionRange owed = {0, 0, Work::kNone, 0};  // The values of the keys that went out last.
   int owed_feature = 0;
   PipelineState<NarrowRing<Config>::kStages> narrow_state;
+  PipelineState<TileOrders::kStages> order_state;
 
   // A tile of queries, and where it lies in their array.
   struct Rows {
@@ -95,6 +99,8 @@ struct ForwardProducer {
     }
     load_owed_values();
     if constexpr (Storage::kNarrow) acquire_narrow({{}, 0, NarrowMessage::kStop}, 0);
+    if constexpr (Storage::kSharesLoads)
+      shared.tile_orders.post(order_state, {{}, TileOrder::kStop});
     // One more stage, with no queries, tells the consumers to stop.
     shared.query_pipeline.producer_acquire(query_state);
     shared.work[query_state.stage()].store({0, 0, Work::kNone, 0});
@@ -180,7 +186,11 @@ struct ForwardProducer {
       shared.key_pipeline.producer_acquire(key_state);
       shared.tell(key_state.stage(), step, next_column);
       const u32 barrier = shared.key_pipeline.producer_expect(key_state, kBytes);
-      arguments.kv.load_keys(shared.keys[key_state.stage()], keys, Copy{barrier});
+      if constexpr (Storage::kSharesLoads) {
+        load_together({keys, TileOrder::kKeys, key_state.stage(), barrier});
+      } else {
+        arguments.kv.load_keys(shared.keys[key_state.stage()], keys, Copy{barrier});
+      }
       return barrier;
     }
   }
@@ -197,9 +207,18 @@ struct ForwardProducer {
       const auto state = key_state.previous();
       shared.value_pipeline.producer_acquire(state);
       const u32 barrier = shared.value_pipeline.producer_expect(state, Storage::ValueTile::kBytes);
-      arguments.kv.load_values(shared.values[state.stage()], owed, Copy{barrier, owed_feature});
+      if constexpr (Storage::kSharesLoads) {
+        load_together({owed, TileOrder::kValues, state.stage(), barrier});
+      } else {
+        arguments.kv.load_values(shared.values[state.stage()], owed, Copy{barrier, owed_feature});
+      }
     }
     owed.first = Work::kNone;
+  }
+
+  DEVICE void load_together(const TileOrder& order) {
+    shared.tile_orders.post(order_state, order);
+    load_share<Mode::kReadsKeysOnce>(arguments.kv, shared, order, 0);
   }
 
   // Returns the barrier on which the stage's copies must complete.

@@ -45,13 +45,15 @@ struct PagesByTma {
     keep_register(both);
   }
 
- private:
-  template <int ROWS, int COLUMNS, class Copy>
+  // One of so many equal SHARES of the tile.
+  template <int SHARES = 1, int ROWS, int COLUMNS, class Copy>
   DEVICE void load(Tile<ROWS, COLUMNS>& tile, const PositionsMap& from, PositionRange range,
-                   Copy copy) const {
-    constexpr int kAtOnce = ROWS / BOX % 4 == 0 ? 4 : ROWS / BOX;  // Entries in flight.
+                   Copy copy, int share = 0) const {
+    constexpr int kRows = ROWS / SHARES;
+    constexpr int kAtOnce = kRows / BOX % 4 == 0 ? 4 : kRows / BOX;  // Entries in flight.
     const int first_page = table.first_page.at(range.batch, 0);
-    NO_UNROLL for (int row = 0; row < ROWS; row += kAtOnce * BOX) {
+    NO_UNROLL for (int done = 0; done < kRows; done += kAtOnce * BOX) {
+      const int row = share * kRows + done;
       PositionRange boxes[kAtOnce];
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
         const int first = range.first + row + i * BOX;

@@ -23,7 +23,8 @@ struct PlanWork {
     int lowest;                     // Of key - query.
     int is_banded;
     int most_items, most_slots;
-    int shortest_share;  // In steps.
+    int workers;                        // The items that run at once.
+    int shortest_share, thrifty_share;  // In steps. See work_list.py.
   };
 
   struct Storage {};
@@ -83,7 +84,9 @@ struct PlanWork {
                           return Vector<float, 1>{float(each.tiles) * each.steps};
                         }).at[0];
     // A split has at least this many steps, so the slots suffice.
-    const float share = maximum(steps / (arguments.most_slots - 1), arguments.shortest_share);
+    const float thrifty = -maximum(-steps / arguments.workers, -arguments.thrifty_share);
+    const float share =
+        maximum(steps / (arguments.most_slots - 1), maximum(thrifty, arguments.shortest_share));
     const int splits = own.splits(share);
     const float own_size = own.steps * fast_reciprocal(splits);
 

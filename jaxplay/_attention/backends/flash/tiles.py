@@ -13,7 +13,7 @@ from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
 from jaxplay._runtime.integers import round_up
 
-_MESSAGE_BYTES = 512  # Barriers, and what the producer tells the consumers.
+_MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
 
 
 @dataclasses.dataclass(frozen=True)
