@@ -19,7 +19,7 @@ from jaxplay._runtime.kernel import Kernel
 
 # An item has up to twice a share of the keys. With this many shares for each block that runs at
 # once, and the longest items first, the blocks finish together.
-_SHARES_PER_WORKER = 4
+_SHARES_PER_WORKER = 2
 _SHORTEST_SHARE = 256  # In keys. A shorter one costs more to store and combine than it saves.
 # Unless blocks would stand idle, a share reads this many times the bytes of its partial results.
 _THRIFT = 16

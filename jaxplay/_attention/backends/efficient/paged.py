@@ -74,9 +74,11 @@ def _tiles(call: Call) -> Iterator[ForwardTiles]:
     value = round_up(even_share(sizes.value_size, 256), 16)
     value_warps = ceil_div(sizes.value_size, value) if is_latent else 1
     head = round_up(max(sizes.head_size, value * value_warps * is_latent), 16)
+    # A lone warp cannot load while it widens 8-bit keys. Smaller tiles let more blocks take turns.
+    lone_keys = (32, 16) if call.x.has_narrow_cache else (64, 32, 16)
     for warps, blocks in ((4, 2), (4, 1), (2, 1), (1, 1)):
         if warps == 1 or 8 * warps * blocks < rows:
-            for keys in (64, 32, 16) if warps == 1 else (64, 32):
+            for keys in lone_keys if warps == 1 else (64, 32):
                 yield ForwardTiles(
                     head_size=head,
                     value_size=value,
