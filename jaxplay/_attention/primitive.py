@@ -180,11 +180,6 @@ def _math_backward_on_gpu(*arrays: jax.Array, names: Names, active: Names, **par
     return [gradients[name] for name in active]
 
 
-def _on_xla(function: Callable[..., Arrays]) -> dict[str, Callable[..., Arrays]]:
-    formulas = {"cudnn": cudnn.attend_in_primitive, "math": _math_on_gpu}
-    return {name: functools.partial(function, formula=each) for name, each in formulas.items()}
-
-
 def _fused_forward(
     backend: ModuleType, *arrays: jax.Array, names: Names, spec: Spec, policy: Policy
 ) -> Arrays:
@@ -208,7 +203,10 @@ forward_p = define_primitive(
     kernels={
         name: functools.partial(_fused_forward, each) for name, each in select.KERNELS.items()
     },
-    on_xla=_on_xla(_forward),
+    on_xla={
+        "cudnn": functools.partial(_forward, formula=cudnn.attend_before_backward),
+        "math": functools.partial(_forward, formula=_math_on_gpu),
+    },
 )
 tangent_p = define_primitive(
     "jaxplay_attention_tangent", signature=_tangent_signature, reference=_tangent
@@ -221,7 +219,10 @@ backward_p = define_primitive(
     kernels={
         name: functools.partial(_fused_backward, each) for name, each in select.KERNELS.items()
     },
-    on_xla=_on_xla(_backward) | {"math": _math_backward_on_gpu},
+    on_xla={
+        "cudnn": functools.partial(_backward, formula=cudnn.attend_in_primitive),
+        "math": _math_backward_on_gpu,
+    },
 )
 
 for _primitive, _pass in zip((forward_p, backward_p, tangent_p), Pass):

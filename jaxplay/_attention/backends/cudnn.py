@@ -70,12 +70,18 @@ def attend(x: Operands, spec: Spec, elsewhere: Callable[[Operands], jax.Array]) 
 
 
 def attend_in_primitive(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
-    """JAX gives no float32 log-sum-exp, so no kernel of jaxplay's may run this call's backward.
+    """JAX gives no float32 log-sum-exp, so no kernel of jaxplay's may run this call's backward."""
+    return _attend(x, spec), jnp.full(x.query.shape[:-1], np.nan, np.float32)
 
-    The backward repeats the forward. XLA merges the two, if both ask cuDNN to keep its statistics.
+
+def attend_before_backward(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    """The backward repeats the forward, and XLA merges the two if both keep cuDNN's statistics.
+
+    `jax.vjp` asks for them. What it runs cannot itself be differentiated.
     """
-    output, _ = jax.vjp(lambda *main: _attend(x.replace(**dict(zip(MAIN, main))), spec), *x.main)
-    return output, jnp.full(x.query.shape[:-1], np.nan, np.float32)
+    return jax.vjp(
+        lambda *main: attend_in_primitive(x.replace(**dict(zip(MAIN, main))), spec, policy), *x.main
+    )[0]
 
 
 def _attend(x: Operands, spec: Spec) -> jax.Array:

@@ -56,7 +56,7 @@ class Sums:
 
     def gradient(self, sums: jax.Array) -> jax.Array:
         """In float32, from what the kernel left in `buffer`."""
-        totals = (_from_limbs(sums) if self._exact else sums).sum(0).ravel()
+        totals = (_from_limbs(*_sum_of_copies(sums)) if self._exact else sums.sum(0)).ravel()
         if self._indices is None:
             return totals.reshape(self._shape)
         indices, zeros = self._indices.ravel(), jnp.zeros(math.prod(self._shape), np.float32)
@@ -65,9 +65,19 @@ class Sums:
         return zeros.at[indices].add(totals, mode="drop").reshape(self._shape)
 
 
-def _from_limbs(words: jax.Array) -> jax.Array:
-    """Each limb is a 64-bit integer in two words. The last counts terms that were not finite."""
+def _sum_of_copies(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Adds 64-bit integers that are given as two words, in parts small enough not to overflow.
+
+    Which copy gets a term varies from run to run, so nothing may be rounded before this.
+    """
     low, high = words[..., 0], words[..., 1]
+    bottom = (low & 0xFFFF).sum(0, np.int32)
+    middle = (low >> 16 & 0xFFFF).sum(0, np.int32) + (bottom >> 16)
+    return middle << 16 | bottom & 0xFFFF, high.sum(0, np.int32) + (middle >> 16)
+
+
+def _from_limbs(low: jax.Array, high: jax.Array) -> jax.Array:
+    """Each limb is a 64-bit integer. The last counts terms that were not finite."""
     limbs = (high + (low < 0)).astype(np.float32) * 2.0**32 + low.astype(np.float32)
     # The units span more than float32 does, so each is applied in two halves.
     numbers = lax.broadcasted_iota(np.int32, limbs[..., :-1].shape, limbs.ndim - 1)
