@@ -65,8 +65,8 @@ def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:
     """It cannot split the keys, so its own tiles must fill a good part of the GPU."""
     sizes = x.sizes
     tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)
-    is_filled = sizes.queries > 64 and (8 * tiles > multiprocessors or sizes.keys <= 512)
-    return flash.is_wide(x) and is_filled and not _is_short(x, Pass.FORWARD)
+    is_filled = sizes.queries > 32 and (8 * tiles > multiprocessors or sizes.keys <= 512)
+    return flash.is_wide(x) and is_filled and sizes.keys > 32
 
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:

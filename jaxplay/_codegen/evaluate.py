@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxplay._codegen.nodes import Node, in_order
+from jaxplay._codegen.nodes import Node, in_order, is_float
 
 Values = Mapping[Hashable, jax.Array]
 
@@ -41,4 +41,12 @@ def operate(node: Node, args: list[jax.Array], arrays: Values) -> jax.Array:
         return args[0].astype(node.dtype)
     if node.op == "bitcast":
         return lax.bitcast_convert_type(args[0], node.dtype)
-    return (_FUNCTIONS.get(node.op) or getattr(lax, node.op))(*args)
+    function = _FUNCTIONS.get(node.op) or getattr(lax, node.op)
+    if node.op in ("div", "rem") and not is_float(node.dtype) and node.args[1].bounds[0] <= 0:
+        # XLA defines division by zero, but its compiler crashes if it can fold one.
+        number, divisor = args
+        by_zero = number if node.op == "rem" else ~jnp.zeros_like(number)
+        return jnp.where(
+            divisor == 0, by_zero, function(number, jnp.where(divisor == 0, 1, divisor))
+        )
+    return function(*args)

@@ -155,9 +155,10 @@ def _arithmetic(node: Node, args: list[Interval]) -> Interval:
 
 def _division(node: Node, number: Interval, divisor: Interval) -> Interval:
     is_fixed = (divisor.low == divisor.high) & (divisor.low > 0)
-    own = _corners(node, [number, divisor])
+    fixed = jnp.maximum(divisor.low, 1)
+    own = hull(operate(node, [end, fixed], {}) for end in number)
     if node.op == "rem":  # It rises with the number, as long as the quotient stays.
-        is_fixed &= jax.lax.div(number.low, divisor.low) == jax.lax.div(number.high, divisor.low)
+        is_fixed &= jax.lax.div(number.low, fixed) == jax.lax.div(number.high, fixed)
     return _where(is_fixed, own, _anything(node))
 
 

@@ -1,7 +1,10 @@
 """Seeded programs under `accelerate`, against the untouched ones."""
 
+import copy
+
 import pytest
 
+import jaxplay
 from tests.accelerate.checks import assert_same, fused_calls
 from tests.accelerate.programs import Program
 
@@ -13,7 +16,10 @@ def check(seed):
     assert len(fused_calls(program, *inputs)) == (not program.is_miss)
     # float32 resolves scores beside -10,000 only to 0.001.
     is_coarse = program.level == -1e4 and program.masking != "where"
-    assert_same(program, inputs, 2e-3 if is_coarse else 2e-5)
+    # Recomputed logits may differ from their maximum by a rounding, and its gradient is then NaN.
+    reference = copy.copy(program)
+    reference.wrapper = None if program.wrapper == "checkpoint" else program.wrapper
+    assert_same(reference, inputs, 2e-3 if is_coarse else 2e-5, jaxplay.accelerate(program))
 
 
 @pytest.mark.usefixtures("cpu_unless_marked")
