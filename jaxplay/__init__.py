@@ -19,6 +19,7 @@ from jaxplay._runtime.determinism import deterministic
 from jaxplay._runtime.extension import export_checks
 from jaxplay._runtime.select import BackendUnavailableError
 
+__version__ = "0.1.0"
 __all__ = [
     "BackendUnavailableError",
     "BlockMask",

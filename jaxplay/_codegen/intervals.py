@@ -119,7 +119,9 @@ def _operation(node: Node, args: list[Interval]) -> Interval:
         low, high = args[0]
         ends = _corners(node, args)
         own = Interval(jnp.where((low < 0) & (high > 0), 0, ends.low), ends.high)
-        return _where(ends.low >= 0, own, _anything(node))  # The least integer stays negative.
+        # The least integer stays negative, though XLA's simplifier takes `abs(x) >= 0` for true.
+        is_plain = ends.low >= 0 if is_float(node.dtype) else low > limits(node.dtype)[0]
+        return _where(is_plain, own, _anything(node))
     if op == "convert" and (is_float(node.dtype) or node.bounds == node.args[0].bounds):
         return _corners(node, args)
     if op in ("div", "rem", "shift_right_arithmetic") and not is_float(node.dtype):

@@ -8,6 +8,7 @@ Loops, branches and the outermost jaxpr get them back in their declared types.
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,8 @@ from jax.tree_util import PyTreeDef
 from jaxplay._rewrite import custom_rules
 from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 
+# Marks a softmax that a walker has wrapped anew, for the next walker.
+_SOFTMAX_SCOPE = "jaxplay_softmax"
 # The parameters that hold a primitive's jaxprs. Others, such as linear solves, are left alone.
 _CALLS = {
     "jit": "jaxpr",
@@ -56,6 +59,14 @@ def nested_jaxprs(eqn: Equation) -> list[Nested]:
 def in_scope(eqn: Equation, name: str) -> bool:
     """Whether it was traced under this named scope. A backward pass is under "transpose"."""
     return any(scope.name == name for scope in eqn.source_info.name_stack.stack)
+
+
+def is_softmax(eqn: Equation) -> bool:
+    """Whether a call is JAX's own softmax or log-sum-exp, whose rule is the plain derivative."""
+    info = opened(eqn.params["call_jaxpr"]).debug_info
+    is_jax = (info.func_filename or "").startswith(os.path.join(jax.__path__[0], ""))
+    is_named = any(word in info.func_name for word in ("softmax", "logsumexp"))
+    return (is_jax and is_named) or in_scope(eqn, _SOFTMAX_SCOPE)
 
 
 @contextlib.contextmanager
@@ -212,7 +223,8 @@ class Walker:
         if name in custom_rules.WRAPPERS:
             original = functools.partial(bind, eqn)
             call = custom_rules.Call(original, eqn, jaxpr, [value.note for value in inputs])
-            results = custom_rules.WRAPPERS[name](call, self._walk_rule)(*arrays)
+            with jax.named_scope(_SOFTMAX_SCOPE) if is_softmax(eqn) else contextlib.nullcontext():
+                results = custom_rules.WRAPPERS[name](call, self._walk_rule)(*arrays)
         else:
             results = bind(eqn, *arrays, **{_CALLS[name]: _like(called, jaxpr)})
         return list(map(Value, results, notes))

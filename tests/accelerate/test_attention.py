@@ -294,3 +294,18 @@ def test_positions_are_never_materialised(hopper):
         text = lower_for_cuda(training(accelerate(model)), *inputs).as_text()
     assert "jaxplay_attention_bwd" in text
     assert "8192x8192" not in text
+
+
+def test_a_users_own_rule_for_a_softmax_is_kept():
+    @jax.custom_jvp
+    def _softmax(x):
+        return jax.nn.softmax(x)
+
+    _softmax.defjvps(lambda tangent, weights, x: tangent)
+
+    def attend(q, k, v):
+        return _softmax(q @ k.swapaxes(-1, -2)) @ v
+
+    inputs = normal([(2, 3, 8, 4)] * 3, np.float32)
+    assert not fused_calls(attend, *inputs)
+    assert_same(attend, inputs)

@@ -16,9 +16,10 @@ def check(seed):
     assert len(fused_calls(program, *inputs)) == (not program.is_miss)
     # float32 resolves scores beside -10,000 only to 0.001.
     is_coarse = program.level == -1e4 and program.masking != "where"
-    # Recomputed logits may differ from their maximum by a rounding, and its gradient is then NaN.
+    # Unless the maximum's gradient is stopped, XLA may recompute the logits with another rounding,
+    # find none that equals the maximum, and give NaN.
     reference = copy.copy(program)
-    reference.wrapper = None if program.wrapper == "checkpoint" else program.wrapper
+    reference.softmax = "written out" if program.softmax == "reciprocal" else program.softmax
     assert_same(reference, inputs, 2e-3 if is_coarse else 2e-5, jaxplay.accelerate(program))
 
 

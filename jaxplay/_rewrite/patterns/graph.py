@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 
 from jaxplay._codegen.indexing import Array
 from jaxplay._rewrite.patterns.constants import as_formula
-from jaxplay._rewrite.walker import Nested, called_jaxpr, in_scope, opened
+from jaxplay._rewrite.walker import Nested, called_jaxpr, in_scope, is_softmax, opened
 from jaxplay._runtime.jaxprs import Equation, Variable
 
 # The scope of a custom derivative that changes only the types in which the gradient is computed.
@@ -72,7 +72,8 @@ def looked_into(eqn: Equation) -> Nested | None:
     """The jaxpr of a call that does nothing but run it."""
     name = eqn.primitive.name
     if name == "custom_jvp_call":
-        return called_jaxpr(eqn) if in_scope(eqn, TRANSPARENT_SCOPE) else None
+        is_plain = in_scope(eqn, TRANSPARENT_SCOPE) or is_softmax(eqn)
+        return called_jaxpr(eqn) if is_plain else None
     called = called_jaxpr(eqn) if name in ("jit", "closed_call") else None
     if called is None or len(opened(called).eqns) > _MOST_EQUATIONS or eqn.effects:
         return None
