@@ -163,6 +163,10 @@ def _scalar_function(eqn: Equation) -> Callable[..., Node] | None:
         "square": lambda x: _power(x, 2),
         "one_minus_square": lambda x: apply("mul", apply("add", x, 1), apply("sub", 1, x)),
         "integer_pow": lambda x: _power(x, params["y"]),
+        "fmuladd": _multiply_add,
+        "polynomial": lambda x, *rising: functools.reduce(
+            lambda total, coefficient: _multiply_add(total, x, coefficient), reversed(rising)
+        ),
     }
     return composites.get(name)
 
@@ -179,6 +183,10 @@ def _select(which: Node, *cases: Node) -> Node:
         is_chosen = which if which.dtype == BOOL else apply("ge", which, number)
         result = apply("select", is_chosen, result, case)
     return result
+
+
+def _multiply_add(a: Node, b: Node, c: Node) -> Node:
+    return apply("add", apply("mul", a, b), c)
 
 
 def _power(x: Node, exponent: int) -> Node:
