@@ -36,6 +36,7 @@ def assert_compile_cleanly(kernels):
         assert not re.search(r"C75\d\d|warning", report), (kernel.config, report)
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("size", "causal"), [(64, True), (128, True), (128, False), (192, True), (256, True)]
 )
@@ -94,7 +95,7 @@ def assert_within_budget(kernels):
             assert not re.search(r"C75\d\d|warning", report), (kernel.config, report)
 
 
-@pytest.mark.half_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)], ids=str)
 def test_efficient_attention_compiles_for_other_chips(capability):
     """Each kernel's source asserts that it fits the shared memory that its launch asks for."""

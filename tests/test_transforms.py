@@ -103,6 +103,7 @@ def test_jacobians(operation, jacobian):
     operation.check(transform, jnp.array([1, 2], operation.dtype), *operation.inputs())
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize("axes", list(itertools.product([None, 1], [None, 0]))[1:], ids=str)
 def test_per_example_gradients(operation, axes):
     axes = (*axes, None)[: len(operation.shapes)]

@@ -182,9 +182,9 @@ def test_other_spellings(attend, wanted):
     assert_same(attend, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["math", on_kernel("flash"), on_kernel("efficient")])
 @pytest.mark.parametrize("masking", ["select", "add", "array"])
-@pytest.mark.half_slow
 def test_a_row_that_a_finite_constant_hides_gives_the_mean(backend, masking):
     q, k, v = normal([(2, 150, 2, 32)] * 3, jnp.bfloat16)
     present = np.arange(150) < np.array([[90], [0]])

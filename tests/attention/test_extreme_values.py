@@ -39,6 +39,7 @@ def test_a_lone_key_gets_all_the_weight_whatever_its_logit(backend, level):
     np.testing.assert_array_equal(value_gradient, np.ones_like(x))
 
 
+@pytest.mark.half_slow
 @typed_backends
 @pytest.mark.parametrize("options", [{}, {"bias": np.zeros((70, 200), "f")}], ids=["plain", "bias"])
 def test_logits_with_a_large_shared_offset(backend, dtype, precision, options):
@@ -56,6 +57,7 @@ def test_logits_with_a_large_shared_offset(backend, dtype, precision, options):
     assert_close([output, value_gradient], [exact[0], exact[-1]], tolerance)
 
 
+@pytest.mark.half_slow
 @typed_backends
 @pytest.mark.parametrize("size", [1e3, 1e6, 1e17])
 def test_huge_logits_pick_one_key(backend, dtype, precision, size):
@@ -79,6 +81,7 @@ def test_a_huge_sink_takes_all_the_weight(backend, sink):
         np.testing.assert_array_equal(result, np.zeros_like(result))
 
 
+@pytest.mark.half_slow
 @backends
 @pytest.mark.parametrize("cap", [1e20, 3e38])
 def test_a_huge_soft_cap_changes_nothing(backend, cap):

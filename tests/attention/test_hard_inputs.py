@@ -20,7 +20,7 @@ def test_a_padding_mask_broadcasts(backend):
     check_contract(backend, inputs_of(jnp.bfloat16, 4, 32, 32, 4, 4, 16), {"mask": mask})
 
 
-@pytest.mark.half_slow
+@pytest.mark.slow
 @backends
 @pytest.mark.parametrize("shared", list(itertools.product([0, 1], repeat=4)), ids=str)
 def test_every_broadcast_of_the_bias(backend, shared):
@@ -51,6 +51,7 @@ def test_a_bias_that_climbs_from_far_below_to_far_above(backend, slope):
     check_contract(backend, inputs, {})
 
 
+@pytest.mark.half_slow
 @backends
 @pytest.mark.parametrize("masked", [True, False])
 def test_a_bias_and_a_mask_that_some_batch_axes_share(backend, masked):

@@ -56,7 +56,7 @@ def calls(draw):
     return sizes, options
 
 
-@pytest.mark.half_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [*map(on_kernel, VARIANTS), on_gpu(WIDE)], ids=variant_id)
 @settings(max_examples=12)
 @given(call=calls())
@@ -66,6 +66,7 @@ def test_random_calls(variant, call):
     check_contract(backend, inputs_of(dtype, size=size, value_size=value_size, **sizes), options)
 
 
+@pytest.mark.half_slow
 @pytest.mark.kernel
 @pytest.mark.sanitize
 @pytest.mark.parametrize("variant", [*VARIANTS, WIDE], ids=variant_id)
@@ -89,6 +90,7 @@ def test_a_query_gradient_in_three_pieces_is_added_in_order(sizes):
         check_contract("flash", inputs, {"local_window_size": (150, 20)})
 
 
+@pytest.mark.slow
 @pytest.mark.kernel
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("size", [32, 128, 256])

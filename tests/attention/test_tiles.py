@@ -85,6 +85,7 @@ def test_efficient_tiles(size, forward, backward):
         check_contract("efficient", inputs, BANDED)
 
 
+@pytest.mark.slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize("option", ["everything", "key-bias"])
 def test_efficient_options_with_several_row_blocks_and_feature_warps(option):
@@ -133,7 +134,7 @@ def test_one_tile_of_keys_stores_the_query_gradient_itself(length, option):
         check_contract("efficient", inputs | more, options)
 
 
-@pytest.mark.half_slow
+@pytest.mark.slow
 @kernels
 @pytest.mark.parametrize(
     ("splits", "size", "option"),
@@ -152,6 +153,7 @@ def test_blocks_that_share_a_tile_of_keys(backend, splits, size, option):
         check_contract(backend, inputs, options)
 
 
+@pytest.mark.slow
 @kernels
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 def test_a_batch_of_one_with_one_key_head_is_split_and_repeats(backend, causal):

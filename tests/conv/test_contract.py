@@ -100,6 +100,7 @@ def case_on(backend, dtype, case):
     return pytest.param(backend, dtype, case, marks=marks)
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("backend", "dtype", "case"),
     [case_on("xla", TYPES[index % 2], case) for index, case in enumerate(CASES)]
