@@ -34,3 +34,4 @@ class Jaxpr(Protocol):
     invars: Sequence[Variable]
     outvars: Sequence[Variable]
     eqns: Sequence[Equation]
+    debug_info: Any  # Its function's name and file.

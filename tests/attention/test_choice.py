@@ -41,6 +41,7 @@ def chosen(*arrays, **options):
         ((64, 512, 8, 64), jnp.bfloat16, {}, "flash flash"),
         ((8, 1024, 1, 512), jnp.bfloat16, {}, "flash math"),
         ((1, 1024, 1, 512), jnp.bfloat16, {}, "math math"),
+        ((40, 64, 16, 512), jnp.bfloat16, {}, "flash efficient"),
         ((8, 128, 8, 384), jnp.bfloat16, {"is_causal": True}, "flash efficient"),
         ((2, 1024, 1, 256), np.float32, {}, "math math"),
         ((2, 1024, 1, 256), np.float32, {"precision": "highest"}, "efficient efficient"),
