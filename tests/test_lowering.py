@@ -14,6 +14,7 @@ import jaxplay
 from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import compile, device, plan
 from jaxplay.backends import cuda
+from tests.attention import derivatives
 from tests.conv.test_contract import CASES
 from tests.helpers import kernel_calls, kernels_of, lower_for_cuda, recording, shaped, training
 
@@ -86,6 +87,30 @@ def test_options_keep_within_the_spill_budget(names, backend, size):
     assert_within_budget(kernels_of(training(attend), shaped(2, 512, 4, size)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+@pytest.mark.parametrize(
+    ("size", "names"), [(64, []), (64, ["bias"]), (128, ["dropout"]), (256, [])], ids=str
+)
+def test_derivatives_keep_within_the_spill_budget(names, backend, size):
+    """Above heads of 64, the second-order kernel spills up to 200 bytes."""
+
+    def program(q):
+        options = {key: value for name in names for key, value in OPTIONS[name](q).items()}
+
+        def attend(x):
+            return jaxplay.dot_product_attention(
+                x, x, x, implementation=backend, precision="highest", **options
+            )
+
+        second = [derivatives.grad_of_grad] * (size == 64)
+        return [
+            each(attend, q, q, q) for each in (derivatives.tangent, derivatives.gradient, *second)
+        ]
+
+    assert_within_budget(kernels_of(program, shaped(4, 2048, 16, size)))
+
+
 def assert_within_budget(kernels):
     for kernel in kernels:
         if hasattr(kernel.config, "options"):
@@ -104,12 +129,18 @@ def test_efficient_attention_compiles_for_other_chips(capability):
         options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "logits_soft_cap": 5.0}
         return jaxplay.dot_product_attention(q, q, q, bias, bias > 0, **options)
 
+    def second_order(q):
+        return derivatives.grad_of_grad(lambda x: jaxplay.dot_product_attention(x, x, x), q, q, q)
+
     widest = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 99, 2, 512), (99, 99)]]
     with cuda.assume_device(capability):
         kernels = kernels_of(training(jaxplay.dot_product_attention), *[shaped(2, 99, 4, 64)] * 3)
         kernels |= kernels_of(training(everything), *widest)
+        assert [kernel.template for kernel in kernels].count("EfficientBackward") == 2
+        with cuda.sdpa_kernel(cuda.SDPBackend.EFFICIENT_ATTENTION):
+            kernels |= kernels_of(second_order, shaped(2, 999, 4, 128))
         room = device.current_device().shared_bytes
-    assert [kernel.template for kernel in kernels].count("EfficientBackward") == 2
+    assert {"EfficientTangent", "EfficientSecondOrder"} <= {kernel.template for kernel in kernels}
     for kernel in kernels:
         assert "efficient" in kernel.symbol or kernel.template in ("BackwardPrepare", "Combine")
         assert kernel.shared_bytes <= room

@@ -4,32 +4,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplay._attention import select
+from jaxplay._attention import parts, passes
+from jaxplay._attention.backends import math_blocks
 from jaxplay._attention.lowering.mods.intervals import FULL
-from jaxplay._attention.operands import FAR, Operands
+from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Spec
 from jaxplay._explain import predict
 from jaxplay._explain.operations import Facts, reasons_against
 from jaxplay._explain.predict import Prediction
 from jaxplay._runtime.device import Device
-from jaxplay._runtime.features import Pass
+from jaxplay._runtime.features import TRAINING
 from jaxplay._runtime.jaxprs import Equation
-
-# The name of each pass, and its matrix products.
-_PASSES = {
-    Pass.FORWARD: ("attention", 2),
-    Pass.BACKWARD: ("attention_grad", 5),
-    Pass.TANGENT: ("attention_tangent", 4),
-}
 
 
 def _operands(eqn: Equation) -> Operands:
     return Operands.abstract(eqn.params["names"], [var.aval for var in eqn.invars])
 
 
-def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
+def facts(eqn: Equation, _: Device | None) -> Facts:
     x, spec, policy = _operands(eqn), eqn.params["spec"], eqn.params["policy"]
-    choice = select.choose(policy, spec, x, which)
+    which, choice = passes.choose(x, **eqn.params)
     backend = choice.require("attention")
     dtype, precision = x.query.dtype, policy.arithmetic.precision
     if backend == "math" and dtype.itemsize < 4 and not (policy.narrow_math or choice.for_speed):
@@ -39,14 +33,26 @@ def facts(which: Pass, eqn: Equation, _: Device | None) -> Facts:
         cores = cores._replace(reasons=tuple(set(cores.reasons) - {predict.USE_16_BITS}))
     if backend == "efficient" and policy.arithmetic.is_true_float32(dtype):
         cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
-    (op, products), sizes = _PASSES[which], x.sizes
+    (op, products), sizes = _name_and_products(eqn), x.sizes
     scores = sizes.batch * sizes.heads * _scores(spec, sizes.queries, sizes.keys)
     flops = products * scores * (sizes.head_size + sizes.value_size)
-    reasons = reasons_against(choice, policy.order)
-    if backend == "math" and not choice.for_speed:
+    reasons = reasons_against(choice, policy.order if which in TRAINING else list(choice.reasons))
+    if backend == "math" and which not in TRAINING and (block := math_blocks.block_shape(x)):
+        reasons.append(f"it loops over blocks of {block[0]} queries and {block[1]} keys.")
+    elif backend == "math" and not choice.for_speed:
         every = sizes.batch * sizes.heads * sizes.queries * sizes.keys
         reasons += predict.of_scores(every, dtype)
     return Facts(op, 3, backend, flops, cores, reasons)
+
+
+def _name_and_products(eqn: Equation) -> tuple[str, int]:
+    """Each direction turns a product into two. A derivative also repeats the scores."""
+    directions, is_backward = len(eqn.params.get("directions", ())), "active" in eqn.params
+    order = directions + is_backward
+    if order == 0:
+        return "attention", 2
+    name = "attention_grad" if is_backward else "attention_tangent"
+    return name if order == 1 else f"{name}_{order}", (4 if is_backward else 2) * 2**directions + 1
 
 
 def _scores(spec: Spec, queries: int, keys: int) -> int:
@@ -69,7 +75,5 @@ def sample(eqn: Equation, index: int) -> jax.Array | None:
         return jnp.full(x[name].shape, FULL, np.uint8)
     if name != "band":
         return None
-    lowest, highest = eqn.params["spec"].bounds
-    bounds = [-FAR if lowest is None else lowest, FAR if highest is None else highest]
-    band = jnp.array([x.sizes.queries, x.sizes.keys, *bounds], x["band"].dtype)
+    band = parts.whole_band(eqn.params["spec"], x.sizes.queries, x.sizes.keys)
     return jnp.broadcast_to(band, x["band"].shape)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_STEP = np.uint32(0x9E3779B9)  # From one position to the next: 2^32 over the golden ratio.
+
 
 def threshold(rate: float) -> int:
     return min(round(rate * 2**32), 2**32 - 1)
@@ -16,7 +18,7 @@ def threshold(rate: float) -> int:
 
 def _numbers(seeds: jax.Array, count: int) -> jax.Array:
     positions = jax.lax.broadcasted_iota(np.uint32, (*seeds.shape, count), seeds.ndim)
-    x = seeds[..., None] + positions * np.uint32(0x9E3779B9)
+    x = seeds[..., None] + positions * _STEP
     # The constants are those of Chris Wellons's lowbias32 mixer.
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
@@ -27,3 +29,8 @@ def kept(seeds: jax.Array, queries: int, keys: int, rate: float) -> jax.Array:
     """Maps seeds (..., N, 2) to a boolean mask (..., N, T, S)."""
     rows, columns = _numbers(seeds[..., 0], queries), _numbers(seeds[..., 1], keys)
     return jnp.multiply(rows[..., :, None], columns[..., None, :]) >= np.uint32(threshold(rate))
+
+
+def advanced(seeds: jax.Array, starts: jax.Array) -> jax.Array:
+    """The seeds that draw the same mask from the query and the key `starts` on."""
+    return seeds + jnp.expand_dims(starts.astype(np.uint32) * _STEP, range(seeds.ndim - 1))

@@ -26,31 +26,33 @@ FOR_SERVING = frozenset(
 # Positions are clamped to this, so that the sum of two fits in 32 bits.
 FAR = 2**30 - 1
 
-# The axes that follow the batch axes. Work is split along the batch and along "heads".
+# The axes that follow the batch axes.
 _AXES: dict[str, Labels] = {
-    "query": (None, "heads", None),  # (T, N, H)
-    "key": (None, "heads", None),  # (S, K, H)
-    "value": (None, "heads", None),  # (S, K, V)
-    "bias": ("heads", None, None),  # (N, T, S)
-    "mask": ("heads", None, None),  # (N, T, S)
+    "query": ("queries", "heads", None),  # (T, N, H)
+    "key": ("keys", "heads", None),  # (S, K, H)
+    "value": ("keys", "heads", None),  # (S, K, V)
+    "bias": ("heads", "queries", "keys"),  # (N, T, S)
+    "mask": ("heads", "queries", "keys"),  # (N, T, S)
     "scale": (),
     "key_scale": ("heads",),  # (K,)
     "value_scale": ("heads",),
     "sinks": ("heads",),
     "band": (None,),  # (4,): the two lengths, then the least and the most of key - query
-    "query_segments": (None,),  # (T,)
-    "key_segments": (None,),  # (S,)
+    "query_segments": ("queries",),  # (T,)
+    "key_segments": ("keys",),  # (S,)
     "seeds": ("heads", None),  # (N, 2)
-    "kept": ("heads", None, None),  # (N, T, S)
+    "kept": ("heads", "queries", "keys"),  # (N, T, S)
     # What the mods are told. As operands, they stay right under `vmap` and sharding.
     "mod_batch": (),
     "mod_head": ("heads",),
     "mod_offset": (),
-    "output": (None, "heads", None),  # (T, N, V)
-    "output_gradient": (None, "heads", None),
-    "log_sum_exp": (None, "heads"),  # (T, N)
-    "log_sum_exp_gradient": (None, "heads"),
-    "remainder": (None, "heads"),
+    "mod_first_query": (),  # Of a part of a call: see parts.py.
+    "mod_first_key": (),
+    "output": ("queries", "heads", None),  # (T, N, V)
+    "output_gradient": ("queries", "heads", None),
+    "log_sum_exp": ("queries", "heads"),  # (T, N)
+    "log_sum_exp_gradient": ("queries", "heads"),
+    "remainder": ("queries", "heads"),
 }
 
 
@@ -58,10 +60,16 @@ def is_for_mods(name: str) -> bool:
     return name.startswith("mod_") or "." in name
 
 
-def labels(name: str, rank: int, batch_rank: int) -> Labels:
-    """Of all an array's axes. One with another name is split along the batch alone."""
+def all_labels(name: str, rank: int, batch_rank: int) -> Labels:
+    """Of all an array's axes. One with another name has only its batch axes labelled."""
     batch = tuple(f"batch{axis}" for axis in range(batch_rank))
     return batch + _AXES.get(name, (None,) * (rank - batch_rank))
+
+
+def labels(name: str, rank: int, batch_rank: int) -> Labels:
+    """Those along which the work falls into independent calls: the batch and the heads."""
+    own = all_labels(name, rank, batch_rank)
+    return tuple(None if label in ("queries", "keys") else label for label in own)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from jax import lax
+
 from jaxplay._attention.backends import flash, math_chunks
+from jaxplay._attention.lowering import key_offset
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged.operands import typical_queries
 from jaxplay._attention.spec import Policy, Spec
@@ -21,7 +24,7 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
     if x.is_for_inference:
         yield from _for_inference(x)
         return
-    if policy.device.compute_capability[0] == 10:
+    if policy.device.compute_capability[0] == 10 and not key_offset.is_corrected(x, policy):
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
     if which == Pass.FORWARD and _suits_wide_flash(x, policy.device.multiprocessors):
         yield "flash", "its forward takes wide heads"
@@ -75,7 +78,7 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     kilobytes = (sizes.head_size + sizes.value_size) / 2 * dtype.itemsize / 1024  # Of a head.
     # The kernels skip hidden tiles. XLA works through them.
     is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
-    is_exact = policy.deterministic or policy.arithmetic.is_true_float32(dtype)
+    is_exact = policy.deterministic or policy.arithmetic.precision == lax.Precision.HIGHEST
     if kilobytes <= 0.5 or not is_dense or spec.mods or is_exact:
         return False
     chunks = math_chunks.count_chunks(x, spec)

@@ -1,5 +1,6 @@
 """Which attention back end runs a call, and why not the others."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -9,10 +10,11 @@ from jaxplay._attention.operands import MAIN, Operands, is_for_mods
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.device import missing_tools
 from jaxplay._runtime.features import TRAINING, Pass, options_in_use
+from jaxplay._runtime.operands import Names
 from jaxplay._runtime.select import Choice, first_able, warn_once
 
 # A back end has `SUPPORT`, and a `why_not` for what depends on the device, the types and the sizes.
-# Kernels also have `forward` and `backward`.
+# Kernels also have `forward`, `backward` and `tangent`.
 KERNELS = {"flash": flash, "efficient": efficient}
 _BACKENDS = {**KERNELS, "cudnn": cudnn, "math": math}
 
@@ -61,9 +63,12 @@ def why_not(
     ]
 
 
-def choose(policy: Policy, spec: Spec, x: Operands, which: Pass = Pass.FORWARD) -> Choice:
-    if which == Pass.TANGENT:
-        return _choose_for_tangent(policy, spec, x)
+def choose(
+    policy: Policy, spec: Spec, x: Operands, which: Pass = Pass.FORWARD, varied: Names = ()
+) -> Choice:
+    """`varied` names the operands that a second derivative is taken by."""
+    if which not in TRAINING:
+        return _choose_for_derivative(policy, spec, x, which, varied)
     against = functools.partial(why_not, policy=policy, spec=spec, x=x)
     first = first_able(policy.order, against)
     if not policy.automatic or first.backend not in KERNELS:
@@ -80,11 +85,32 @@ def choose(policy: Policy, spec: Spec, x: Operands, which: Pass = Pass.FORWARD) 
     return first
 
 
-def _choose_for_tangent(policy: Policy, spec: Spec, x: Operands) -> Choice:
-    """`math` gives the tangent that the call's own back end cannot, even if it is turned off."""
-    own = choose(policy, spec, x).require("attention")
-    reasons = why_not(own, policy, spec, x, [Pass.TANGENT])
-    return Choice("math", {own: reasons}) if reasons else Choice(own, {})
+def _choose_for_derivative(
+    policy: Policy, spec: Spec, x: Operands, which: Pass, varied: Names
+) -> Choice:
+    """A derivative that the forward's back end lacks goes on down the list, even to a back end that
+    is turned off. Only kernels leave the log-sum-exp that kernels need."""
+    forward = choose(policy, spec, x)
+    if forward.backend is None:
+        return forward
+    order = [forward.backend, *["efficient"] * (forward.backend == "flash"), "math"]
+    policy = dataclasses.replace(policy, disabled=())
+
+    def against(backend: str) -> list[str]:
+        reasons = why_not(backend, policy, spec, x, [which])
+        if which == Pass.SECOND and backend == "efficient":
+            reasons += _against_tangent(policy, spec, x)
+            sides = sorted({name.partition(".")[0] for name in varied} - set(MAIN))
+            reasons += [f"it takes no second derivative by the {name}." for name in sides]
+        return reasons
+
+    return first_able(order, against)
+
+
+def _against_tangent(policy: Policy, spec: Spec, x: Operands) -> list[str]:
+    """The second-order kernel starts from the tangent of the output, which a kernel must give."""
+    choice = choose(policy, spec, x, Pass.TANGENT)
+    return [] if choice.backend in KERNELS else list(choice.reasons["efficient"])
 
 
 def warn_of_fallback(policy: Policy, choice: Choice) -> None:

@@ -20,7 +20,8 @@ class Row:
 
     Attributes:
         op: "matmul", "ragged_matmul", "conv", "conv_input_grad", "conv_filter_grad", "attention",
-            "attention_grad", "attention_tangent" or "paged_attention".
+            "attention_grad", "attention_tangent" or "paged_attention". A higher derivative of
+            attention has its order appended, as in "attention_grad_2".
         source: The file, or the notebook's cell, and the line of the user's code.
         shapes: Of the main operands.
         dtype: Of the operands.

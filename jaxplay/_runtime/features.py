@@ -17,6 +17,8 @@ class Pass(enum.Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     TANGENT = "tangent"  # Of forward-mode differentiation.
+    SECOND = "second-order"  # The tangent of the backward, which is also its backward.
+    HIGHER = "higher-order"  # Any other derivative.
 
 
 # A back end runs a call only if it could also give the gradient.

@@ -165,6 +165,18 @@ class Formula:
         pairs = zip(got, [output, *gradients])
         return [np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in pairs]
 
+    def ours(self, **settings):
+        """The call, as a function of the inputs."""
+
+        def attend(*arrays):
+            x = dict(zip(self.inputs, arrays))
+            arguments = {name: x[name] for name in x if name in ARRAY_ARGUMENTS} | self.options
+            if "score_mod" in self.options:
+                arguments["score_mod"] = lambda *scalars: self.options["score_mod"](*scalars, x)
+            return jaxplay.dot_product_attention(**arguments, **settings)
+
+        return attend
+
     def plain(self, *arrays):
         """As a user would write it, all in the inputs' type."""
         x = dict(zip(self.inputs, arrays))
@@ -182,7 +194,7 @@ class Formula:
         if "sinks" in x:
             column = jnp.broadcast_to(x["sinks"][:, None, None], (*logits.shape[:-1], 1))
             logits = jnp.concatenate([logits, column.astype(dtype)], axis=-1)
-            visible = jnp.concatenate([visible, jnp.ones(column.shape, bool)], axis=-1)
+            visible = jnp.concatenate([visible, ~jnp.isneginf(column)], axis=-1)
         sees = visible.any(axis=-1, keepdims=True)
         logits = jnp.where(sees, jnp.where(visible, logits, -jnp.inf), 0)
         weights = (jax.nn.softmax(logits) * sees)[..., : k.shape[1]] * self.factors.astype(dtype)
@@ -204,22 +216,22 @@ def inputs_of(dtype, batch=2, queries=70, keys=70, heads=4, key_heads=2, size=32
     return dict(zip(("query", "key", "value"), normal(shapes, dtype)))
 
 
-def check_contract(backend, inputs, options, residual=True):
+def with_key_offset(**sizes):
+    inputs = inputs_of(
+        jnp.bfloat16, **{"batch": 1, "queries": 300, "keys": 300, "size": 64} | sizes
+    )
+    inputs["key"][..., :4] = 200
+    return inputs
+
+
+def check_contract(backend, inputs, options, residual=True, precision=None):
     """Holds the output, the residual and every gradient to the error bound."""
     formula = Formula(inputs, options)
     dtype, rows = inputs["query"].dtype, inputs["query"].shape[:-1]
     (d_output,) = normal([(*rows, inputs["value"].shape[-1])], dtype, seed=1)
     d_residual = normal([rows], np.float32, seed=2)[0] * residual
 
-    def attend(*arrays):
-        x = dict(zip(inputs, arrays))
-        arguments = {name: x[name] for name in x if name in ARRAY_ARGUMENTS} | options
-        if "score_mod" in options:
-            arguments["score_mod"] = lambda *scalars: options["score_mod"](*scalars, x)
-        return jaxplay.dot_product_attention(
-            **arguments, implementation=backend, return_residual=residual
-        )
-
+    attend = formula.ours(implementation=backend, return_residual=residual, precision=precision)
     got = with_gradients(attend, inputs.values(), (d_output, d_residual) if residual else d_output)
     with on_cpu():
         plain = with_gradients(formula.plain, inputs.values(), (d_output, d_residual))

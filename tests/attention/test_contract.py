@@ -6,7 +6,7 @@ import pytest
 
 import jaxplay
 from jaxplay.backends import cuda
-from tests.attention.oracle import Formula, backends, check_contract, inputs_of
+from tests.attention.oracle import Formula, backends, check_contract, inputs_of, with_key_offset
 from tests.helpers import assert_close, normal, on_kernel, with_gradients
 
 SHAPES = {
@@ -79,6 +79,11 @@ def test_logits_that_keep_growing(backend):
             "key": (inputs["key"] + 8 * growth).astype("f2"),
         }
         check_contract(backend, inputs | changed, {})
+
+
+@backends
+def test_keys_that_share_a_large_offset(backend):
+    check_contract(backend, with_key_offset(), {"is_causal": True}, precision="highest")
 
 
 @backends

@@ -7,7 +7,7 @@ import pytest
 
 import jaxplay
 from jaxplay import mods
-from jaxplay._attention.lowering.mods import gradients
+from jaxplay._attention.lowering import atomic_sums
 from tests.attention.oracle import backends, check_contract, inputs_of, kernels
 from tests.helpers import assert_close, normal, with_gradients, with_multiprocessors
 
@@ -167,7 +167,7 @@ def test_copies_of_an_exact_sum_add_up_as_integers():
     """The emulator runs blocks in a fixed order, so it cannot vary which copy gets a term."""
     copies = np.random.default_rng(0).integers(-(2**55), 2**55, (128, 50), np.int64)
     copies[:, 0], copies[:, 1] = -1, 2**32 - 1
-    low, high = gradients._sum_of_copies(jnp.asarray(copies[..., None].view(np.int32)))
+    low, high = atomic_sums._sum_of_copies(jnp.asarray(copies[..., None].view(np.int32)))
     np.testing.assert_array_equal(np.stack([low, high], -1).view(np.int64)[:, 0], copies.sum(0))
 
 

@@ -15,6 +15,7 @@ from tests.helpers import assert_as_accurate, on_cpu
 _EXAMPLES = 2  # Under vmap.
 # Cotangents or tangents for each case. With one, a scalar's plain gradient may be exact by luck.
 _DIRECTIONS = 6
+_DERIVATIVES = (None, "grad", "grad", "grad", "jvp", "grad of jvp")
 
 
 def draw(case, dice):
@@ -23,7 +24,7 @@ def draw(case, dice):
     return Transformation(
         mapped={name: dice.pick(0, 0, -1) for name in mapped},
         maps_derivative=dice.chance(0.5),
-        derivative=dice.pick(None, "grad", "grad", "grad", "jvp") if differentiable else None,
+        derivative=dice.pick(*_DERIVATIVES) if differentiable else None,
         varied=dice.some(differentiable, dice.pick(1, 2, *[len(differentiable)] * 2)),
         checkpoint=dice.chance(0.25),
         devices=dice.pick(1, 1, 1, 1, 2, 3, 4, 8),
@@ -75,14 +76,19 @@ class Transformation:
     def _draw_directions(self, case, operands):
         if self.derivative is None:
             return [None]
-        if self.derivative == "jvp":
-            like = {name: operands[name] for name in self.varied}
-        else:
-            like = jax.eval_shape(self._vmap(case.plain, self._axes(operands)), operands)
+        like = self._direction(
+            {name: operands[name] for name in self.varied},
+            jax.eval_shape(self._vmap(case.plain, self._axes(operands)), operands),
+        )
         return [
             jax.tree.map(lambda x: self.dice.normal(x.shape, x.dtype), like)
             for _ in range(_DIRECTIONS)
         ]
+
+    def _direction(self, tangents, cotangent):
+        """The part of those that the derivative takes."""
+        taken = {"jvp": tangents, "grad": cotangent, "grad of jvp": (tangents, cotangent)}
+        return taken.get(self.derivative)
 
     def _axes(self, names):
         return {name: self.mapped.get(name) for name in names}
@@ -98,7 +104,7 @@ class Transformation:
             axes = self._axes(operands)
             if not self.maps_derivative:
                 return self._differentiate(self._vmap(function, axes), operands, direction)
-            direction_axes = self._axes(self.varied) if self.derivative == "jvp" else 0
+            direction_axes = self._direction(self._axes(self.varied), 0)
             inner = functools.partial(self._differentiate, function)
             return self._vmap(inner, axes, direction_axes)(operands, direction)
 
@@ -113,8 +119,13 @@ class Transformation:
             return {"output": function(operands)}
         if self.derivative == "jvp":
             return dict(zip(("output", "tangent"), jax.jvp(of_varied, (varied,), (direction,))))
-        output, pull_back = jax.vjp(of_varied, varied)
-        (gradients,) = pull_back(direction)
+        if self.derivative == "grad":
+            output, pull_back = jax.vjp(of_varied, varied)
+            (gradients,) = pull_back(direction)
+        else:
+            tangents, cotangent = direction
+            output, pull_back = jax.vjp(lambda x: jax.jvp(of_varied, (x,), (tangents,))[1], varied)
+            (gradients,) = pull_back(cotangent)
         return {"output": output} | {f"gradient of {name}": x for name, x in gradients.items()}
 
     def _sharded(self, operands):

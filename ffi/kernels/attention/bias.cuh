@@ -4,6 +4,16 @@
 #include "attention/problem.cuh"
 #include "common/tile.cuh"
 
+// Not finite if any value is not. Looking costs a quarter of what guarding each value would.
+template <int N>
+DEVICE float probe(const Fragment<N>& values) {
+  float sums[4] = {};
+  UNROLL for (int i = 0; i < values.kSize; i += 2) {
+    sums[i / 2 % 4] = multiply_add(values[i], values[i + 1], sums[i / 2 % 4]);
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 // A warp's patch of the bias in shared memory. `address(query, key)` finds a value.
 template <class Bias, bool TRANSPOSED, class Address>
 struct BiasPatch {
@@ -21,6 +31,13 @@ struct BiasPatch {
   DEVICE void hide_nans(Fragment<N>& scores) const {
     for_each_value<N>(
         [&](int i, float bias) { scores[i] = bias == -kInfinity ? bias : scores[i]; });
+  }
+
+  // The same, after looking whether the warp has one.
+  template <int N>
+  DEVICE void hide_any_nans(Fragment<N>& scores) const {
+    const float sum = probe(scores);
+    if (ballot(sum != sum)) hide_nans(scores);
   }
 
  private:

@@ -4,7 +4,8 @@
 
 #include "attention/mod_gradients.cuh"
 
-// What the backward keeps of the changes, to turn the logits' gradient into the scaled scores'.
+// What a derivative keeps of the changes. The backward turns the logits' gradient into the scaled
+// scores' with it, and the tangent goes the other way.
 template <class Config, int N>
 struct ScoreDerivative {
   // float16 holds a slope well enough for 16-bit inputs, in half the registers.
@@ -34,6 +35,24 @@ struct ScoreDerivative {
     }
   }
 
+  // Back through every change, with no share for the captured arrays.
+  template <class Patch>
+  DEVICE Fragment<N> times_slopes(Fragment<N> factors, const Patch& patch) const {
+    if constexpr (Config::has_score_mod) {
+      factors = evaluate<typename Config::Mods::ScoreGradient>(patch, mod_inputs, factors);
+    }
+    through_soft_cap(factors);
+    return factors;
+  }
+
+  // The other way: from the tangent of what the mod took, and those of its captured arrays.
+  template <class Patch>
+  DEVICE void forward_through_mod(Fragment<N>& tangents, const Patch& patch) const {
+    if constexpr (Config::has_score_mod) {
+      tangents = evaluate<typename Config::Mods::ScoreTangent>(patch, mod_inputs, tangents);
+    }
+  }
+
   DEVICE void through_soft_cap(Fragment<N>& gradients) const {
     if constexpr (Config::has_soft_cap) {
       UNROLL for (int i = 0; i < gradients.kSize; ++i) {
@@ -60,7 +79,7 @@ struct ScoreChanges {
   //
   // Changes the scores in place and returns a positive factor. Their product is the logit. The
   // factor is left out because the exponential's multiply-add applies it for free. `bias` is a
-  // BiasPatch if the call has one, and `derivative` a ScoreDerivative in the backward.
+  // BiasPatch if the call has one, and `derivative` a ScoreDerivative in a derivative's kernel.
   template <int N, class Patch, class Bias, class Derivative = Nothing>
   DEVICE float apply(Fragment<N>& scores, const Patch& patch, float scale, const Bias& bias,
                      Derivative* derivative = nullptr) const {

@@ -4,6 +4,8 @@
 #include "attention/bias.cuh"
 #include "attention/dropout.cuh"
 #include "attention/mask.cuh"
+#include "attention/rounding.cuh"
+#include "attention/row_sums.cuh"
 
 // What the backward needs to know of each query, in float32. Two neighbouring queries keep each
 // field together, so that one load serves a thread's pair of columns.
@@ -63,10 +65,7 @@ struct ScoreGradients {
   template <class Bias>
   DEVICE float make_logits(const Patch<Config>& patch, float scale, const Bias& bias) {
     const float factor = patch.problem.score_changes.apply(scores, patch, scale, bias, &derivative);
-    if constexpr (ScoreChanges<Config>::kLeavesNans) {
-      const float sum = probe(scores);
-      if (ballot(sum != sum)) bias.hide_nans(scores);
-    }
+    if constexpr (ScoreChanges<Config>::kLeavesNans) bias.hide_any_nans(scores);
     return factor;
   }
 
@@ -97,6 +96,9 @@ struct ScoreGradients {
   // dS = P (dP - delta). Dropout keeps a share of P and of dP, and scales it by its gain.
   template <class Patch>
   DEVICE void differentiate(const Patch& patch, SharedStatistics<N> statistics) {
+    if constexpr (Config::row_sums > 1) {
+      add_row_sum(kOfSlopes, derivative.times_slopes(scores, patch), patch);
+    }
     if constexpr (Config::has_dropout) {
       for_each_kept<N>(patch, [&](int i, bool kept) {
         const float baseline = scores[i] * statistics(i, Statistics::kDelta);
@@ -109,18 +111,16 @@ struct ScoreGradients {
         gradients[i] = scores[i] * (gradients[i] - statistics(i, Statistics::kDelta));
       }
     }
+    if constexpr (Config::row_sums > 1) add_row_sum(kOfLogitGradients, gradients, patch);
     derivative.through_mod(gradients, patch);
     if constexpr (Config::bias_gradient) add_bias_gradient(gradients, patch);
     derivative.through_soft_cap(gradients);
-  }
-
- private:
-  // Not finite if any value is not. Looking costs a quarter of what guarding each value would.
-  static DEVICE float probe(const Fragment<N>& values) {
-    float sums[4] = {};
-    UNROLL for (int i = 0; i < values.kSize; i += 2) {
-      sums[i / 2 % 4] = multiply_add(values[i], values[i + 1], sums[i / 2 % 4]);
+    if constexpr (Config::row_sums > 0) {
+      Fragment<N> terms = as_multiplied<Config>(gradients);
+      if constexpr (Config::row_sums > 1) {
+        UNROLL for (int i = 0; i < terms.kSize; ++i) terms[i] -= gradients[i];
+      }
+      add_row_sum(kOfRounded, terms, patch);
     }
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 };

@@ -169,16 +169,28 @@ struct WarpGemm {
 // The end of a block's copies into PaddedTiles.
 template <class Element, bool EXACT, int THREADS>
 struct TileCopies {
-  // Finishes this thread's own, so that a later barrier can hand them to the block.
+  // Finishes this thread's own, so that a later barrier can hand them to the block. It takes tiles,
+  // and arrays of them.
   template <class... Tiles>
   static DEVICE void receive(Tiles&... tiles) {
     wait_copies<0>();
-    if constexpr (is_same<Element, float> && !EXACT) (tiles.template round_to_tf32<THREADS>(), ...);
+    if constexpr (is_same<Element, float> && !EXACT) (round(tiles), ...);
   }
 
   template <class... Tiles>
   static DEVICE void hand_over(Tiles&... tiles) {
     receive(tiles...);
     sync_block();
+  }
+
+ private:
+  template <class Tile>
+  static DEVICE void round(Tile& tile) {
+    tile.template round_to_tf32<THREADS>();
+  }
+
+  template <class Tile, int COUNT>
+  static DEVICE void round(Tile (&tiles)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; ++i) round(tiles[i]);
   }
 };

@@ -40,8 +40,16 @@ def attend(
     """Returns the output (..., T, N, V) and the log-sum-exp (..., T, N)."""
     if "key_scale" in x or "value_scale" in x:
         x = quantised.restored(x, np.float32)
-    product = product or functools.partial(_product, x, policy)
     weights, log_sum_exp = attention_weights(x, spec, policy, product)
+    output = weighted_values(weights, x, spec, policy, product)
+    return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
+
+
+def weighted_values(
+    weights: jax.Array, x: Operands, spec: Spec, policy: Policy, product: Product | None = None
+) -> jax.Array:
+    """Applies dropout to weights (..., N, T, S), and sums the values with them."""
+    product = product or functools.partial(_product, x, policy)
     *batch, heads, queries, keys = weights.shape
     kept = x.get("kept")
     if "seeds" in x:
@@ -54,8 +62,7 @@ def attend(
         value = zero_past(value, x["band"][..., 1])
     weights = weights.reshape(*batch, *_grouped_heads(x), queries, keys)
     output = product("...kgts,...skv->...tkgv", weights, value)
-    output = output.reshape(*batch, queries, heads, value.shape[-1])
-    return output.astype(x.query.dtype), jnp.swapaxes(log_sum_exp, -1, -2)
+    return output.reshape(*batch, queries, heads, value.shape[-1])
 
 
 def attend_like_kernels(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:
@@ -72,6 +79,20 @@ def attention_weights(
     x: Operands, spec: Spec, policy: Policy, product: Product | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the weights before dropout (..., N, T, S) and the log-sum-exp (..., N, T)."""
+    logits, hides = masked_logits(x, spec, policy, product)
+    weights, log_sum_exp = _softmax(logits, x.get("sinks"), residual_type(x.query.dtype))
+    return without_hidden(weights) if hides else weights, log_sum_exp
+
+
+def without_hidden(weights: jax.Array) -> jax.Array:
+    """The gradient of a hidden weight may have overflowed. Selecting stops it."""
+    return jnp.where(weights == 0, 0, weights)
+
+
+def masked_logits(
+    x: Operands, spec: Spec, policy: Policy, product: Product | None = None
+) -> tuple[jax.Array, bool]:
+    """Returns the logits (..., N, T, S), and whether any may be hidden, which makes it -inf."""
     product = product or functools.partial(_product, x, policy)
     *batch, queries, heads, head_size = x.query.shape
     wide = residual_type(x.query.dtype)
@@ -84,17 +105,15 @@ def attention_weights(
     query = query.reshape(*batch, queries, *_grouped_heads(x), head_size)
     scores = product("...tkgh,...skh->...kgts", query, key)
     scores = scores.reshape(*batch, heads, queries, x.sizes.keys)
-    if (visible := _visible(x, spec)) is None and spec.score_mod is None:
-        return _softmax(_logits(scores, x, spec), x.get("sinks"), wide)
+    if (visible := visible_scores(x, spec)) is None and spec.score_mod is None:
+        return _logits(scores, x, spec), False
 
-    # A hidden score may have overflowed, and so may the gradient of its weight. Selecting stops
-    # both, where a weight of zero would give NaN.
+    # A hidden score may have overflowed. Selecting stops it, where a weight of zero would give NaN.
     logits = _logits(scores if visible is None else jnp.where(visible, scores, 0), x, spec)
     if visible is None or spec.score_mod is not None:
         changed, visible = math_mods.changed_scores(logits, visible, x, spec)
         logits = narrow(changed, logits.dtype)
-    weights, log_sum_exp = _softmax(jnp.where(visible, logits, -jnp.inf), x.get("sinks"), wide)
-    return jnp.where(weights == 0, 0, weights), log_sum_exp
+    return jnp.where(visible, logits, -jnp.inf), True
 
 
 def _product(x: Operands, policy: Policy, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -172,7 +191,7 @@ def _logits(scores: jax.Array, x: Operands, spec: Spec) -> jax.Array:
     return logits
 
 
-def _visible(x: Operands, spec: Spec) -> jax.Array | None:
+def visible_scores(x: Operands, spec: Spec) -> jax.Array | None:
     shape = (*[1] * (x.query.ndim - 2), x.sizes.queries, x.sizes.keys)
     query, key = (lax.broadcasted_iota(np.int32, shape, len(shape) + axis) for axis in (-2, -1))
     masks = math_mods.masks(x, spec)
@@ -195,13 +214,13 @@ def _visible(x: Operands, spec: Spec) -> jax.Array | None:
 
 
 @jax.custom_jvp
-def _at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
+def at_most(logits: jax.Array, top: jax.Array) -> jax.Array:
     """The identity, as no logit exceeds the top. The selection keeps XLA from fusing the scale's
     product into the subtraction of the top, where a huge logit would not cancel itself."""
     return jnp.where(logits > top, top, logits)
 
 
-_at_most.defjvp(lambda primals, tangents: (_at_most(*primals), tangents[0]))
+at_most.defjvp(lambda primals, tangents: (at_most(*primals), tangents[0]))
 
 
 def _softmax(
@@ -215,7 +234,7 @@ def _softmax(
     empty = top == -jnp.inf
     top = jnp.where(empty, 0, top)
 
-    weights = jnp.exp(_at_most(logits, top) - top)
+    weights = jnp.exp(at_most(logits, top) - top)
     total = jnp.sum(weights, axis=-1, keepdims=True)
     if sinks is not None:
         total += jnp.exp(sinks - top)

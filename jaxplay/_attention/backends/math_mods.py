@@ -47,6 +47,8 @@ def _everywhere(
     if "mod_offset" in x and name != "block_mask":
         query += x["mod_offset"][..., None]
     key = lax.broadcasted_iota(np.int32, (*[1] * rank, sizes.keys), rank)
+    if "mod_first_query" in x:
+        query, key = query + x["mod_first_query"][..., None], key + x["mod_first_key"][..., None]
     arrays = [x[each] for each in x if each.startswith(f"{name}.")]
     for argument in (4, 3, 2):  # Key, query, head.
         axes = [0 if i in (0, argument) else None for i in range(5 + len(arrays))]

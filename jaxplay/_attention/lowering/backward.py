@@ -6,12 +6,12 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from jaxplay._attention.lowering import bias_gradient, positions
+from jaxplay._attention.lowering import bias_gradient, key_offset, positions, side_gradients
 from jaxplay._attention.lowering.backward_splits import Splits
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.mods.kernel import has_bias_site
 from jaxplay._attention.lowering.options import Options
-from jaxplay._attention.lowering.problem import problem
+from jaxplay._attention.lowering.problem import per_batch, problem
 from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.lowering.schedule import schedule
 from jaxplay._attention.operands import Operands
@@ -60,7 +60,10 @@ class BackwardPlan:
         )
         sums_bias = "bias" in active and not has_bias_site(call.x, call.spec)
         self._bias_sums = bias_gradient.zeroed_sums(call) if sums_bias else None
-        self.options = Options.for_backward(call, bias_gradient=sums_bias)
+        self._saved, self._row_sums = saved, key_offset.row_sums(call, active)
+        self.options = Options.for_backward(call, sums_bias, len(self._row_sums))
+        self._scale = side_gradients.query_gradient_scale(call.x, active)
+        self.query_gradient_scale = per_batch(call, self._scale, call.spec.scale)
 
         planes = sizes.batch * sizes.heads
         self._statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
@@ -123,7 +126,12 @@ class BackwardPlan:
         partial = (self.key_gradient, self.value_gradient) if splits.shares > 1 else (None, None)
         return {
             "problem": problem(
-                call, self._keys, self._queries, transposed=True, bias_gradient=self._bias_sums
+                call,
+                self._keys,
+                self._queries,
+                transposed=True,
+                bias_gradient=self._bias_sums,
+                row_sums=[each.struct for each in self._row_sums],
             ),
             "schedule": schedule(call, self._shares, self.key_tiles, share_bytes, counter),
             "splits": {
@@ -160,8 +168,13 @@ class BackwardPlan:
         wanted = [self.query_gradient, self.key_gradient, self.value_gradient]
         mods = self._call.mods
         wanted += mods.buffers + ([] if self._bias_sums is None else [self._bias_sums])
+        wanted += [each.buffer for each in reversed(self._row_sums)]
         query, key, value, *sums = self._call.plan.call(target, *wanted)
         result = Operands(query=query, key=self._sum_shares(key), value=self._sum_shares(value))
+        if totals := [each.totals(sums.pop()) for each in self._row_sums]:
+            scale = self._call.spec.scale if self._scale is None else self._scale
+            query = key_offset.corrected(result, totals, self._call.x, self._saved, scale)
+            result = result.replace(query=query)
         if self._bias_sums is not None:
             result = result.replace(bias=bias_gradient.from_sums(sums.pop(), self._call.x["bias"]))
         return result.replace(**mods.gradients(sums))

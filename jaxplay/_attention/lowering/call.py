@@ -16,8 +16,9 @@ from jaxplay._runtime.plan import LaunchPlan
 
 
 class Call:
-    """`active` is for the backward: the operands that need a gradient. A paged call has
-    `sizes` that its arrays do not show."""
+    """`active` is for the backward: the operands that need a gradient. `direction` is for the
+    tangent: those of the operands that move. A paged call has `sizes` that its arrays do not show.
+    """
 
     def __init__(
         self,
@@ -26,12 +27,13 @@ class Call:
         policy: Policy,
         active: Collection[str] | None = None,
         sizes: Sizes | None = None,
+        direction: Operands | None = None,
     ) -> None:
         assert policy.device is not None
         self.x, self.spec, self.policy = x, spec, policy
         self.sizes, self.device = sizes or x.sizes, policy.device
         self.plan = LaunchPlan(policy.device)
-        self.mods = KernelMods(x, self.sizes, spec, policy, self.plan, active)
+        self.mods = KernelMods(x, self.sizes, spec, policy, self.plan, active, direction)
         self.has_mask_mod = spec.mask_mod is not None or spec.block_mask is not None
         self.judges_tiles = self.has_mask_mod and "page_table" not in x
         self.has_tile_states = "mask" in x or "query_segments" in x or self.judges_tiles
@@ -58,6 +60,9 @@ class Call:
         shape = (*buffer.shape[:-1], size or buffer.shape[-1])
         return self.plan.result(shape, buffer.dtype, self._order)
 
+    def result_per_query(self) -> Buffer:
+        return self.plan.result(self.query.shape[:-1], np.float32, self._residual_order)
+
     @property
     def is_exact(self) -> bool:
         """Whether it asks for true float32, which takes three TF32 products for each."""
@@ -65,11 +70,7 @@ class Call:
 
     def log_sum_exps(self) -> dict[str, Buffer]:
         """The results that make up a `LogSumExps`."""
-        shape = self.query.shape[:-1]
-        return {
-            name: self.plan.result(shape, np.float32, self._residual_order)
-            for name in ("rounded", "remainders")
-        }
+        return {name: self.result_per_query() for name in ("rounded", "remainders")}
 
 
 def why_too_large(x: Operands, tile_rows: int) -> list[str]:

@@ -9,7 +9,7 @@ from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Struct
 from jaxplay._runtime.kernel import Source
 
-# Every kernel back end has these, forward and backward.
+# Every kernel back end has these in the forward, the backward and the tangent.
 FEATURES = frozenset(
     {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds", "kept"}
     | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
@@ -35,13 +35,14 @@ class Options:
     has_score_mod: bool
     has_mask_mod: bool
     Mods: Source
-    exact_sums: bool  # Of the mods' gradients.
+    exact_sums: bool  # Of the mods' gradients, and the row sums.
     by_work: bool  # Tiles are taken in the order of `Problem.order`.
     paged: bool
     rows_are_keys: bool = False
     packs_heads: bool = False  # A tile's rows hold several heads.
     bias_gradient: bool = False
     queries_share_bias: bool = False  # Only with `bias_gradient`.
+    row_sums: int = 0  # How many the backward keeps: see key_offset.py.
 
     @classmethod
     def of(cls, call: Call) -> Self:
@@ -67,9 +68,11 @@ class Options:
         )
 
     @classmethod
-    def for_backward(cls, call: Call, bias_gradient: bool) -> Self:
+    def for_backward(cls, call: Call, bias_gradient: bool, row_sums: int = 0) -> Self:
         return dataclasses.replace(
             cls.of(call),
+            row_sums=row_sums,
+            exact_sums=call.mods.has_exact_sums or (call.policy.deterministic and row_sums > 0),
             has_sinks=False,  # The log-sum-exp includes them.
             by_work=orders_by_work(call, transposed=True),
             rows_are_keys=True,

@@ -1,6 +1,7 @@
 """Fills in the `Problem` of ffi/kernels/attention/problem.cuh."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ def problem(
     transposed: bool = False,
     packed_heads: int = 1,
     bias_gradient: Buffer | None = None,
+    row_sums: Sequence[Struct] = (),
 ) -> Struct:
     """For tiles of `height` rows and `width` columns. If `transposed`, the rows are keys."""
     x, spec, sizes = call.x, call.spec, call.sizes
@@ -42,11 +44,11 @@ def problem(
         "sinks": _per_head(call, sinks, 0.0),
         "row_seed": _per_head(call, key_seed if transposed else query_seed, 0),
         "column_seed": _per_head(call, query_seed if transposed else key_seed, 0),
-        "bias": _matrices(call, call.bias),
-        "kept": _matrices(call, _bits(x["kept"], transposed) if "kept" in x else None),
+        "bias": matrices(call, call.bias),
+        "kept": matrices(call, _bits(x["kept"], transposed) if "kept" in x else None),
         **_masks(call, height, width, transposed, sizes.group if transposed else packed_heads),
-        "bias_gradient": _matrices(call, bias_gradient),
-        "mods": call.mods.struct,
+        "bias_gradient": matrices(call, bias_gradient),
+        "mods": call.mods.struct(row_sums),
         "score_changes": options.score_changes(call),
         "dropout_threshold": np.uint32(dropout.threshold(spec.dropout_rate)),
         "dropout_gain": 1 / (1 - spec.dropout_rate),
@@ -100,11 +102,11 @@ def _masks(call: Call, height: int, width: int, transposed: bool, heads: int) ->
         if options.orders_by_work(call, transposed):
             order, heavy = mod_tiles.longest_first(visible, from_last=not transposed)
     return {
-        "mask": _matrices(call, bits),
-        "row_segments": _matrices(call, row_ids),
-        "column_segments": _matrices(call, column_ids),
-        "tile_states": _matrices(call, packed_states),
-        "order": _matrices(call, order),
+        "mask": matrices(call, bits),
+        "row_segments": matrices(call, row_ids),
+        "column_segments": matrices(call, column_ids),
+        "tile_states": matrices(call, packed_states),
+        "order": matrices(call, order),
         "heavy_tiles": None if heavy is None else call.plan.operand(heavy),
     }
 
@@ -131,8 +133,8 @@ def _per_head(call: Call, array: jax.Array | None, constant: Member) -> Struct:
     }
 
 
-def _matrices(call: Call, array: jax.Array | Buffer | None) -> Struct:
-    """`array` is (..., heads, rows, columns). Any further axes make up one element."""
+def matrices(call: Call, array: jax.Array | Buffer | None) -> Struct:
+    """A `Matrices`. `array` is (..., heads, rows, columns). Further axes make up one element."""
     rank = len(call.sizes.batch_shape)
     shape = (1,) * (rank + 3) if array is None else array.shape
     own_batch, (heads, rows, columns) = shape[:rank], shape[rank : rank + 3]

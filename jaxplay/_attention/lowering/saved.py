@@ -1,4 +1,4 @@
-"""What the backward takes from the forward."""
+"""What the derivatives take from the forward."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplay._attention.backends.math import sink_logits
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 
@@ -32,6 +33,19 @@ class Saved(NamedTuple):
         """(..., T, N): what the softmax's derivative subtracts from each weight's gradient."""
         products = self.output.astype(np.float32) * self.output_gradient.astype(np.float32)
         return jnp.where(self.sees_keys, products.sum(-1) - self.residual_gradient, 0)
+
+    def sums_of_logit_gradients(self, x: Operands) -> jax.Array:
+        """(..., T, N), over each query's keys. A softmax alone makes them zero."""
+        sums = jnp.broadcast_to(self.residual_gradient, self.log_sum_exp.shape)
+        if "sinks" in x:
+            sums += sink_weights(x, self.log_sum_exp, self.remainder) * self.delta()
+        return jnp.where(self.sees_keys, sums, 0)
+
+
+def sink_weights(x: Operands, log_sum_exp: jax.Array, remainder: jax.Array) -> jax.Array:
+    """(..., T, N): the share of each query's softmax that goes to the sink."""
+    excess = sink_logits(x["sinks"], np.dtype(np.float32))[..., None, :] - log_sum_exp
+    return jnp.where(log_sum_exp == -np.inf, 0, jnp.exp(excess - remainder))
 
 
 # A kernel back end's `backward`. It is told which operands need a gradient, and gives the query's,

@@ -6,15 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplay._attention.backends.math import sink_logits
 from jaxplay._attention.lowering import bias_gradient
-from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.mods.kernel import has_bias_site
-from jaxplay._attention.lowering.problem import per_batch
-from jaxplay._attention.lowering.saved import Backward, Saved
+from jaxplay._attention.lowering.saved import Backward, Saved, sink_weights
 from jaxplay._attention.operands import Operands, is_for_mods
 from jaxplay._attention.spec import Policy, Spec
-from jaxplay._runtime.arguments import Struct
 
 
 def gradients(
@@ -30,8 +26,7 @@ def gradients(
     has_own_sums = "bias" in active and not has_bias_site(x, spec)
     if has_own_sums and x["bias"].shape[-1] == 1:
         # A bias that all keys share moves nothing but the log-sum-exp, against the sink.
-        per_query = _sink_weights(x, saved) * saved.delta() + saved.residual_gradient
-        of_bias = jnp.swapaxes(jnp.where(saved.sees_keys, per_query, 0), -1, -2)[..., None]
+        of_bias = jnp.swapaxes(saved.sums_of_logit_gradients(x), -1, -2)[..., None]
     elif has_own_sums and policy.deterministic and bias_gradient.sharing_labels(x):
         of_bias = bias_gradient.in_fixed_order(backward, x, spec, policy, saved)
 
@@ -44,7 +39,7 @@ def gradients(
         total = result[name] if name in result else jnp.zeros_like(x[name])
         result = result.replace(**{name: total.astype(x[name].dtype)})
     if "sinks" in active:
-        terms = jnp.where(saved.sees_keys, -_sink_weights(x, saved) * saved.delta(), 0)
+        terms = -sink_weights(x, saved.log_sum_exp, saved.remainder) * saved.delta()
         per_head = jnp.where(x["sinks"] == np.inf, 0, terms.sum(-2))
         result = result.replace(sinks=_sum_to(per_head, x["sinks"]))
     if "scale" in active:
@@ -58,21 +53,14 @@ def gradients(
     return result
 
 
-def query_gradient_scale(call: Call, active: Collection[str]) -> Struct:
-    """The scale's own gradient is worked out from the query's, which a zero would erase."""
-    scale = _nonzero(call.x["scale"]) if "scale" in active else call.x.get("scale")
-    return per_batch(call, scale, call.spec.scale)
+def query_gradient_scale(x: Operands, active: Collection[str]) -> jax.Array | None:
+    """None for a constant. The scale's own gradient is worked out from the query's, which a zero
+    would erase."""
+    return _nonzero(x["scale"]) if "scale" in active else x.get("scale")
 
 
 def _nonzero(scale: jax.Array) -> jax.Array:
     return jnp.where(scale == 0, 1, scale)
-
-
-def _sink_weights(x: Operands, saved: Saved) -> jax.Array | float:
-    if "sinks" not in x:
-        return 0.0
-    excess = sink_logits(x["sinks"], np.dtype(np.float32))[..., None, :] - saved.log_sum_exp
-    return jnp.exp(excess - saved.remainder)
 
 
 def _sum_to(terms: jax.Array, operand: jax.Array) -> jax.Array:

@@ -7,6 +7,10 @@ import numpy as np
 
 from jaxplay._attention.backends.efficient.launches import backward, forward
 from jaxplay._attention.backends.efficient.paged import paged, why_not_latent
+from jaxplay._attention.backends.efficient.second_order import SECOND_ORDER_FEATURES, second_order
+from jaxplay._attention.backends.efficient.second_order import fits as second_order_fits
+from jaxplay._attention.backends.efficient.tangent import fits as tangent_fits
+from jaxplay._attention.backends.efficient.tangent import tangent
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import why_too_large
 from jaxplay._attention.lowering.mods import kernel as mods
@@ -17,9 +21,16 @@ from jaxplay._runtime.device import why_not_ampere
 from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
-__all__ = ["SUPPORT", "backward", "forward", "paged", "why_not"]
+__all__ = ["SUPPORT", "backward", "forward", "paged", "second_order", "tangent", "why_not"]
 
-SUPPORT = Support({Pass.FORWARD: options.FEATURES | FOR_SERVING, Pass.BACKWARD: options.FEATURES})
+SUPPORT = Support(
+    {
+        Pass.FORWARD: options.FEATURES | FOR_SERVING,
+        Pass.BACKWARD: options.FEATURES,
+        Pass.TANGENT: options.FEATURES,
+        Pass.SECOND: SECOND_ORDER_FEATURES,
+    }
+)
 
 
 def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> list[str]:
@@ -39,4 +50,7 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
         if size > 512:
             reasons.append(f"{name}'s head size is {size}; efficient takes up to 512.")
-    return reasons + mods.why_not(spec, x) + why_too_large(x, 4)
+    for which, fits in ((Pass.TANGENT, tangent_fits), (Pass.SECOND, second_order_fits)):
+        if which in passes and policy.device is not None and not fits(x, policy.device):
+            reasons.append(f"the heads are too wide for shared memory in the {which.value} pass.")
+    return reasons + mods.why_not(spec, x, passes) + why_too_large(x, 4)

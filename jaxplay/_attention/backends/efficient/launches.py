@@ -1,14 +1,14 @@
-"""The launches of `efficient`."""
+"""The forward and the backward of `efficient`."""
 
 import dataclasses
 from collections.abc import Collection
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._attention.backends.efficient import backward_tiles, cost, forward_tiles
-from jaxplay._attention.lowering import positions, side_gradients
+from jaxplay._attention.backends.efficient.padding import padded, with_whole_chunks
+from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.backward import BackwardPlan
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
@@ -52,16 +52,6 @@ class _FinishConfig:
     adds_vectors: bool
 
 
-def _with_whole_chunks(array: jax.Array, stored: np.dtype | None = None) -> jax.Array:
-    """Rows are copied 16 bytes at a time. Queries must match the keys, which are `stored` so."""
-    extra = -array.shape[-1] % (16 // (stored or array.dtype).itemsize)
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
-
-
-def _padded(x: Operands) -> Operands:
-    return x.replace(**{name: _with_whole_chunks(x[name], x.key.dtype) for name in MAIN})
-
-
 def forward_kernel(
     symbol: str, call: Call, options: Options, tiles: forward_tiles.ForwardTiles, block: cost.Block
 ) -> Kernel:
@@ -71,7 +61,7 @@ def forward_kernel(
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
-    call = Call(_padded(x), spec, policy)
+    call = Call(padded(x), spec, policy)
     sizes, (_, tiles, block, packed, splits) = call.sizes, forward_tiles.choose(call)
     heads, queries = sizes.heads // packed, tiles.rows // packed
     slices = ceil_div(sizes.value_size, tiles.value_size)
@@ -96,17 +86,17 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
         },
     )
     results.combine()
-    padded, *residuals = call.plan.call(_FORWARD, results.output, *results.log_sum_exps.values())
-    return [padded[..., : x.sizes.value_size], *residuals]
+    output, *residuals = call.plan.call(_FORWARD, results.output, *results.log_sum_exps.values())
+    return [output[..., : x.sizes.value_size], *residuals]
 
 
 def backward(
     x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
 ) -> Operands:
-    call = Call(_padded(x), spec, policy, active)
+    call = Call(padded(x), spec, policy, active)
     saved = saved._replace(
-        output=_with_whole_chunks(saved.output),
-        output_gradient=_with_whole_chunks(saved.output_gradient),
+        output=with_whole_chunks(saved.output),
+        output_gradient=with_whole_chunks(saved.output_gradient),
     )
     _, tiles, block, splits = backward_tiles.choose(call)
     one_tile = call.sizes.keys <= tiles.keys
@@ -118,7 +108,7 @@ def backward(
     query_gradient: Struct = {
         "result": positions.by_address(plan.query_gradient),
         "sums": plan.sums,
-        "scale": side_gradients.query_gradient_scale(call, active),
+        "scale": plan.query_gradient_scale,
     }
     ordered = policy.deterministic and not one_tile
     adds_vectors = call.device.compute_capability >= (9, 0)
@@ -149,8 +139,8 @@ def backward(
     )
     if not one_tile:
         _finish(call, plan, query_gradient, adds_vectors)
-    padded = plan.call(_BACKWARD)
-    return padded.replace(**{name: padded[name][..., : x[name].shape[-1]] for name in MAIN})
+    result = plan.call(_BACKWARD)
+    return result.replace(**{name: result[name][..., : x[name].shape[-1]] for name in MAIN})
 
 
 def _every_query_sees_a_key(call: Call) -> bool:

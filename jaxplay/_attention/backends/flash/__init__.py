@@ -10,6 +10,7 @@ from jaxplay._attention.backends.flash.backward import backward
 from jaxplay._attention.backends.flash.decode import decode, is_decoding
 from jaxplay._attention.backends.flash.forward import prefill
 from jaxplay._attention.backends.flash.paged import SMALLEST_BOX, paged
+from jaxplay._attention.backends.flash.tangent import tangent
 from jaxplay._attention.lowering import options
 from jaxplay._attention.lowering.call import Call, why_too_large
 from jaxplay._attention.lowering.mods import kernel as mods
@@ -20,12 +21,13 @@ from jaxplay._runtime.device import why_not_hopper
 from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.select import why_not_concrete
 
-__all__ = ["SUPPORT", "backward", "forward", "is_wide", "paged", "why_not"]
+__all__ = ["SUPPORT", "backward", "forward", "is_wide", "paged", "tangent", "why_not"]
 
 SUPPORT = Support(
     {
         Pass.FORWARD: options.FEATURES | FOR_SERVING - {"value_size"},
         Pass.BACKWARD: options.FEATURES,
+        Pass.TANGENT: options.FEATURES,
     },
     because={"value_size": "it would read the keys twice"},
 )
@@ -45,7 +47,8 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
         )
     if symbolic := why_not_concrete(*x.main):
         return reasons + symbolic
-    widest = _WIDEST if Pass.BACKWARD in passes or x.is_for_inference else 2 * _WIDEST
+    is_sliced = list(passes) == [Pass.FORWARD] and not x.is_for_inference
+    widest = 2 * _WIDEST if is_sliced else _WIDEST
     step = 16 if x.has_narrow_cache else 8
     for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
         if size % step or size > widest:
@@ -64,7 +67,7 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
         reasons.append(
             "with lengths, batch x positions x heads must be below 2^31. Split the call."
         )
-    return reasons + mods.why_not(spec, x) + why_too_large(x, 64)
+    return reasons + mods.why_not(spec, x, passes) + why_too_large(x, 64)
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:

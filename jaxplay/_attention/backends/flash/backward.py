@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxplay._attention.backends.flash.tiles import BackwardTiles, HeadSizes, backward_tiles
-from jaxplay._attention.lowering import backward_splits, occupancy, positions, side_gradients
+from jaxplay._attention.lowering import backward_splits, occupancy, positions
 from jaxplay._attention.lowering.backward import BackwardPlan
 from jaxplay._attention.lowering.backward_splits import Splits
 from jaxplay._attention.lowering.call import Call
@@ -16,7 +16,7 @@ from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.lowering.schedule import persistent_blocks
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
-from jaxplay._runtime.arguments import Struct, fast_divmod
+from jaxplay._runtime.arguments import fast_divmod
 from jaxplay._runtime.extension import register_target
 from jaxplay._runtime.integers import ceil_div
 from jaxplay._runtime.kernel import Kernel
@@ -55,7 +55,7 @@ def backward(
     splits = choose_splits(call, tiles)
     plan = BackwardPlan(call, saved, active, tiles.queries, tiles.keys, splits)
     _differentiate(call, plan, tiles, splits)
-    _finish(call, plan, tiles.queries, side_gradients.query_gradient_scale(call, active))
+    _finish(call, plan, tiles.queries)
     return plan.call(TARGET)
 
 
@@ -99,7 +99,7 @@ def _differentiate(call: Call, plan: BackwardPlan, tiles: BackwardTiles, splits:
     )
 
 
-def _finish(call: Call, plan: BackwardPlan, queries: int, scale: Struct) -> None:
+def _finish(call: Call, plan: BackwardPlan, queries: int) -> None:
     sizes = call.sizes
     panels = ceil_div(sizes.head_size, PANEL)
     call.plan.launch(
@@ -115,7 +115,7 @@ def _finish(call: Call, plan: BackwardPlan, queries: int, scale: Struct) -> None
         {
             "query_gradient": positions.tensor_map(plan.query_gradient, queries),
             "sums": plan.sums,
-            "scale": scale,
+            "scale": plan.query_gradient_scale,
             "tiles": fast_divmod(plan.query_tiles),
             "heads": fast_divmod(sizes.heads),
         },

@@ -64,10 +64,7 @@ def launch_mainloop(
     heads = sizes.heads // packed
     tiles_per_head = ceil_div(sizes.queries, mode.queries) * mode.splits * HeadSizes.of(call).slices
     all_tiles = sizes.batch * heads * tiles_per_head
-    counter = None
-    if call.is_masked and all_tiles > call.device.multiprocessors:
-        counter = call.plan.result((1,), np.int32)
-        call.plan.zero(counter)
+    counter = tile_counter(call, all_tiles)
     key_bytes = 2 * sizes.keys * (sizes.head_size + sizes.value_size)
     head_bytes = ceil_div(key_bytes * sizes.key_heads, heads)
 
@@ -86,6 +83,15 @@ def launch_mainloop(
             "mode": mode.arguments,
         },
     )
+
+
+def tile_counter(call: Call, tiles: int) -> Buffer | None:
+    """Blocks take tiles of unequal cost from it, as they fall free."""
+    if not call.is_masked or tiles <= call.device.multiprocessors:
+        return None
+    counter = call.plan.result((1,), np.int32)
+    call.plan.zero(counter)
+    return counter
 
 
 def launch_arguments(

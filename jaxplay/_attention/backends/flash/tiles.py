@@ -13,7 +13,7 @@ from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
 from jaxplay._runtime.integers import round_up
 
-_MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
+MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class BackwardTiles:
     stages: int  # Of the query pipeline.
 
 
-def _row_bytes(size: int, multiple: int = PANEL) -> int:
+def row_bytes(size: int, multiple: int = PANEL) -> int:
     return 2 * round_up(size, multiple)
 
 
@@ -140,7 +140,7 @@ def _can_stage_bias(call: Call) -> bool:
 
 
 def _first_that_fits(call: Call, candidates: Iterable[ForwardTiles]) -> ForwardTiles:
-    room = call.device.shared_bytes - _MESSAGE_BYTES
+    room = call.device.shared_bytes - MESSAGE_BYTES
     if call.x.has_narrow_cache:
         candidates = _with_narrow_ring(candidates)
     return next(tiles for tiles in candidates if _forward_bytes(call, tiles) <= room)
@@ -158,15 +158,15 @@ def _with_narrow_ring(candidates: Iterable[ForwardTiles]) -> Iterator[ForwardTil
 
 def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
     """The size of `ForwardStorage`."""
-    head, value = _row_bytes(call.sizes.head_size), _row_bytes(HeadSizes.of(call).value_size)
+    head, value = row_bytes(call.sizes.head_size), row_bytes(HeadSizes.of(call).value_size)
     of_bias = 4 * tiles.warpgroups * bias.buffer_bytes(call.bias, tiles.keys, transposed=False)
     if tiles.staged_bias:
-        of_bias = tiles.stages * tiles.rows * _row_bytes(tiles.keys)
+        of_bias = tiles.stages * tiles.rows * row_bytes(tiles.keys)
     return (
         tiles.query_stages * tiles.rows * max(head, value)
         + tiles.stages * tiles.keys * (head + value)
         + of_bias
-        + tiles.narrow_stages * tiles.keys * _row_bytes(HeadSizes.of(call).widest // 2)
+        + tiles.narrow_stages * tiles.keys * row_bytes(HeadSizes.of(call).widest // 2)
         + 2048 * bool(tiles.narrow_stages)  # The ring's messages, and its alignment.
     )
 
@@ -175,7 +175,7 @@ def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
 
 
 def backward_tiles(call: Call) -> BackwardTiles:
-    room = call.device.shared_bytes - _MESSAGE_BYTES
+    room = call.device.shared_bytes - MESSAGE_BYTES
     candidates = _backward_candidates(call)
     return next(tiles for tiles in candidates if _backward_bytes(call, tiles) <= room)
 
@@ -200,7 +200,7 @@ def _backward_candidates(call: Call) -> Iterator[BackwardTiles]:
 def _backward_bytes(call: Call, tiles: BackwardTiles) -> int:
     """The size of `BackwardStorage`."""
     wide, sizes = tiles.keys == 64, call.sizes
-    row = sum(_row_bytes(n, 128 if wide else PANEL) for n in (sizes.head_size, sizes.value_size))
+    row = sum(row_bytes(n, 128 if wide else PANEL) for n in (sizes.head_size, sizes.value_size))
     own_queries = tiles.queries // 2 if wide else tiles.queries
     piece_queries = tiles.queries // 2 if sizes.head_size <= PANEL else tiles.queries
     return (

@@ -17,6 +17,7 @@ from jaxplay._codegen import build, derivative, source
 from jaxplay._codegen.build import apply
 from jaxplay._codegen.nodes import FLOAT32, INT32, Node, Stored, constant, in_order, named
 from jaxplay._runtime.kernel import Source
+from jaxplay._runtime.operands import Names
 
 MOST_ARRAYS = 48  # Tables, captured arrays and gradients together. Arguments must fit in 4 KB.
 _MOST_REPEATED = 8  # The instructions that are cheaper than a table.
@@ -82,9 +83,12 @@ def sites_of(expressions: Expressions) -> list[Site]:
 
 @functools.lru_cache(maxsize=64)
 def write(
-    expressions: Expressions, sites: tuple[Site, ...] | None = None, is_16_bit: bool = False
+    expressions: Expressions,
+    sites: tuple[Site, ...] | None = None,
+    is_16_bit: bool = False,
+    moving: Names | None = None,
 ) -> Code:
-    """For the forward, or with `sites` for the backward."""
+    """For the forward, with `sites` for the backward, or for a tangent of the `moving` operands."""
     writer, lines = _Writer(is_16_bit), []
     if expressions.score is not None:
         lines += writer.function("Score", expressions.score)
@@ -101,6 +105,14 @@ def write(
                 lines += writer.function("Index", apply("bitcast", site.element, dtype=FLOAT32))
             lines.append("};")
         lines.append(f"using Sites = TypeList<{', '.join(f'Site{i}' for i in range(len(sites)))}>;")
+    if moving is not None and expressions.score_slope is not None:
+        terms = [
+            apply("mul", slope, apply("convert", seed, dtype=FLOAT32))
+            for seed, slope in expressions.array_slopes
+            if derivative.seeded_name(seed) in moving
+        ]
+        add, of_score = functools.partial(apply, "add"), _times_gradient(expressions.score_slope)
+        lines += writer.function("ScoreTangent", functools.reduce(add, terms, of_score))
     # C++ has no empty arrays.
     arrays, sums = max(len(writer.arrays), 1), max(len(sites or ()), 1)
     lines.append(f"static constexpr int kArrays = {arrays}, kSites = {sums};")

@@ -5,7 +5,7 @@ import enum
 from jaxplay._attention.lowering.mods.expressions import KEY, QUERY, SCORE
 from jaxplay._codegen.nodes import FLOAT32, Node, in_order, is_float, limits, named
 
-GRADIENT = named("gradient", FLOAT32)  # Of the changed score.
+GRADIENT = named("gradient", FLOAT32)  # Of the changed score. In a tangent, the score's own.
 
 
 class Varies(enum.IntEnum):

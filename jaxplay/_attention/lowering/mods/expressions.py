@@ -30,6 +30,7 @@ QUERY, KEY = named("query", INT32, (0, _LAST)), named("key", INT32, (0, _LAST))
 DIAGONAL = named("diagonal", INT32, (-_LAST, _LAST))  # key - query
 _BATCH, _HEAD = (named(name, INT32, (0, FAR)) for name in ("mod_batch", "mod_head"))
 _OFFSET = named("mod_offset", INT32, (-FAR, FAR))
+_FIRST_QUERY, _FIRST_KEY = (named(f"mod_first_{n}", INT32, (0, 2**29)) for n in ("query", "key"))
 
 
 class Copy(NamedTuple):
@@ -53,17 +54,23 @@ class Expressions:
         """Reads only shapes."""
         rank = x["mod_batch"].ndim
         copies = tuple((name, math.prod(array.shape[:rank])) for name, array in x.items())
-        return cls._of(spec, tuple(each for each in copies if "." in each[0]), "mod_offset" in x)
+        copies = tuple(each for each in copies if "." in each[0])
+        return cls._of(spec, copies, "mod_offset" in x, "mod_first_query" in x)
 
     @classmethod
     @functools.lru_cache(maxsize=64)
-    def _of(cls, spec: Spec, copies: tuple[tuple[str, int], ...], has_offset: bool) -> Self:
+    def _of(
+        cls, spec: Spec, copies: tuple[tuple[str, int], ...], has_offset: bool, is_part: bool
+    ) -> Self:
         def bound(name: str, root: Node | None) -> Node:
             assert root is not None
             # A BlockMask is a mask array in another form, so no offset moves it.
             is_moved = has_offset and name != "block_mask"
             query = build.apply("add", QUERY, _OFFSET) if is_moved else QUERY
             inputs = {"batch": _BATCH, "head": _HEAD, "query": query, "key": KEY}
+            if is_part:
+                inputs["query"] = build.apply("add", query, _FIRST_QUERY)
+                inputs["key"] = build.apply("add", KEY, _FIRST_KEY)
             return build.rewritten(root, functools.partial(_bind, name, inputs, dict(copies)))
 
         functions: dict[str, ScalarFunction] = spec.mods

@@ -5,19 +5,22 @@ from collections.abc import Collection, Sequence
 
 import jax
 
+from jaxplay._attention.lowering.atomic_sums import NO_SUMS
 from jaxplay._attention.lowering.mods import code
 from jaxplay._attention.lowering.mods.arrays import mod_arrays
 from jaxplay._attention.lowering.mods.code import Site
 from jaxplay._attention.lowering.mods.expressions import QUERY, Expressions, Values, copy_number
-from jaxplay._attention.lowering.mods.gradients import NO_SUMS, Sums
+from jaxplay._attention.lowering.mods.gradients import Sums
 from jaxplay._attention.operands import Operands, Sizes
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._codegen import build
+from jaxplay._codegen.derivative import Tangent
 from jaxplay._runtime.arguments import Buffer, Struct
+from jaxplay._runtime.features import Pass
 from jaxplay._runtime.plan import LaunchPlan
 
 
-def why_not(spec: Spec, x: Operands) -> list[str]:
+def why_not(spec: Spec, x: Operands, passes: Sequence[Pass] = ()) -> list[str]:
     reasons = [f"{name}: {mod.why_not}" for name, mod in spec.mods.items() if mod.why_not]
     if reasons or not spec.mods or x.query.dtype.itemsize > 4:  # No kernel takes float64.
         return reasons
@@ -25,7 +28,10 @@ def why_not(spec: Spec, x: Operands) -> list[str]:
         return ["under vmap, an array that a mod captures has 2^31 elements or more."]
     expressions = Expressions.of(x, spec)
     sites = _sites(expressions, x, x.names)
-    if len(code.write(expressions, sites).arrays) + len(sites) > code.MOST_ARRAYS:
+    ways = len(code.write(expressions, sites).arrays) + len(sites)
+    if Pass.TANGENT in passes:
+        ways = len(code.write(expressions, moving=x.names).arrays)
+    if ways > code.MOST_ARRAYS:
         return [f"the mods read arrays in more than {code.MOST_ARRAYS} ways, gradients included."]
     return []
 
@@ -46,7 +52,8 @@ def _sites(expressions: Expressions, x: Operands, active: Collection[str]) -> tu
 
 
 class KernelMods:
-    """For a forward kernel, or for a backward one whose `active` operands need gradients."""
+    """For a forward kernel, for a backward one whose `active` operands need gradients, or for the
+    tangent along a `direction`."""
 
     def __init__(
         self,
@@ -56,23 +63,28 @@ class KernelMods:
         policy: Policy,
         plan: LaunchPlan,
         active: Collection[str] | None,
+        direction: Operands | None,
     ) -> None:
         self.code, values = code.NO_CODE, None
         self._sums: list[Sums] = []
         if spec.mods:
             expressions, values = Expressions.of(x, spec), Values(x, sizes.batch_shape)
             sites = None if active is None else _sites(expressions, x, active)
-            self.code = code.write(expressions, sites, x.query.dtype.itemsize == 2)
+            moving = None if direction is None else direction.names
+            values.arrays |= {Tangent(name): array for name, array in (direction or {}).items()}
+            self.code = code.write(expressions, sites, x.query.dtype.itemsize == 2, moving)
             self._sums = [Sums(plan, s, values, sizes, policy.deterministic) for s in sites or ()]
         self.has_exact_sums = policy.deterministic and bool(self._sums)
-        self.struct: Struct = {
-            "arrays": mod_arrays(plan, self.code, values, sizes),
-            "sums": [each.struct for each in self._sums] or [NO_SUMS],
-        }
+        self._arrays = mod_arrays(plan, self.code, values, sizes)
+
+    def struct(self, row_sums: Sequence[Struct]) -> Struct:
+        """The `ModOperands`."""
+        own = [each.sums.struct for each in self._sums] or [NO_SUMS]
+        return {"arrays": self._arrays, "sums": [*own, *row_sums]}
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [each.buffer for each in self._sums]
+        return [each.sums.buffer for each in self._sums]
 
     def gradients(self, results: Sequence[jax.Array]) -> dict[str, jax.Array]:
         """In float32, from the results for `buffers`."""
