@@ -10,6 +10,7 @@ from benchmarks import (
     attention,
     cliffs,
     conv,
+    derivatives,
     drawn,
     models,
     products,
@@ -142,3 +143,10 @@ def test_a_programmable_case_agrees_with_its_reference(name):
             [(dataclasses.replace(case, queries=160, keys=160), "train")], ["jaxplay"], 1, 1
         )
     assert "microseconds" in row["results"]["jaxplay"], row
+
+
+@pytest.mark.slow
+def test_each_derivative_is_checked_and_timed():
+    with on_cpu():
+        times = derivatives.time_case((2, 24, 2, 16), True, None, 1)
+    assert list(times) == ["forward", "jvp", "train", "train_highest", "vjp_of_vjp"]

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,3 +68,13 @@ def test_every_precision_gives_the_loss_curve_of_xla(tmp_path):
     for curve in curves:
         np.testing.assert_allclose(curve, wanted, rtol=0.03)
     assert wanted[-1] < 1.5
+
+
+@pytest.mark.slow
+def test_mean_flow_makes_sets_like_the_data_in_one_step():
+    done = examples.run("mean_flow", "--steps=600", JAX_PLATFORMS="cpu")
+    assert done.returncode == 0, done.stderr
+    assert "attention_tangent runs on math" in done.stdout
+    radius, spread = map(float, re.search(r"step: radius (.*), spread (.*)", done.stdout).groups())
+    assert radius == pytest.approx(2, abs=0.3)
+    assert spread < 0.4
