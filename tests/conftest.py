@@ -45,8 +45,13 @@ def pytest_configure(config):
         _release_from_every_lane()
     if config.getoption("--emulate"):
         jax.config.update("jax_platforms", "cpu")
-        # The arrays are so small that optimising costs more time than it saves.
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        # The arrays are so small that optimising costs more time than it saves. XLA's older CPU
+        # emitters also compile faster, in the releases that still have them.
+        os.environ.setdefault(
+            "XLA_FLAGS",
+            "--xla_backend_optimization_level=0"
+            " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+        )
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -96,6 +96,7 @@ def test_each_product_is_timed():
     )
 
 
+@pytest.mark.slow
 def test_the_variants_of_a_training_step_agree():
     model = models.Model(models.conformer, (2, 16, 64))
     with on_cpu(), jax.numpy_rank_promotion("allow"):

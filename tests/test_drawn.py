@@ -20,6 +20,7 @@ def test_drawn_case(seed):
     drawn.check(seed)
 
 
+@pytest.mark.slow
 def test_every_operand_is_mapped_alone_and_with_every_other():
     wanted, found = set(), set()
     for case, transformation in map(drawn.draw, range(20_000)):

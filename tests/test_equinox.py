@@ -20,6 +20,7 @@ def model(**options):
     return {"blocks": [layer], "activation": jax.nn.relu}
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     "options",
     [

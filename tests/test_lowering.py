@@ -204,6 +204,7 @@ def test_depthwise_takes_no_more_code_in_float16():
     assert code_bytes(jnp.float16) < 1.05 * code_bytes(jnp.bfloat16)
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (12, 0)], ids=str)
 def test_direct_and_fft_compile_for_other_chips(capability):
     def everything(x, stem, depthwise, long):

@@ -119,6 +119,7 @@ def test_channels_and_a_batch_that_do_not_divide_the_mesh(kernels, devices):
         )
 
 
+@pytest.mark.half_slow
 @KERNELS
 @pytest.mark.parametrize("kind", AXIS_TYPES)
 @pytest.mark.parametrize(
@@ -155,6 +156,7 @@ def test_split_channels_add_the_bias_once(kernels, kind):
     assert collectives(conv(kernels), [(4, 12, 32), (3, 32, 32), (32,)], specs, make_mesh(kind))
 
 
+@pytest.mark.half_slow
 @KERNELS
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}], ids=["all-axes", "one-axis"])
@@ -168,6 +170,7 @@ def test_shard_map(kernels, kind, manual):
     assert collectives(mapped, [(2, 12, 8), (1, 8, 64)], specs, mesh, model) == {"all-reduce"}
 
 
+@pytest.mark.half_slow
 @KERNELS
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_under_set_mesh_with_vmap_and_second_derivatives(kernels, kind):

@@ -32,6 +32,7 @@ def test_it_learns_the_users_text(tmp_path):
         assert expected in done.stdout
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -55,6 +55,7 @@ def test_the_choice_follows_the_shape(shape, dtype, options, backends):
     assert " ".join(row.backend for row in rows) == backends
 
 
+@pytest.mark.half_slow
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     ("queries", "keys", "option"), [(T, 77, "plain"), (T, 77, "huge"), (20, S, "dropout")]

@@ -68,6 +68,7 @@ def test_any_head_size(backend, size, value_size):
     check_contract(backend, inputs, {"is_causal": True})
 
 
+@pytest.mark.half_slow
 @backends
 def test_logits_that_keep_growing(backend):
     """Every tile of keys raises the maximum, in whichever order they are visited."""
@@ -81,6 +82,7 @@ def test_logits_that_keep_growing(backend):
         check_contract(backend, inputs | changed, {})
 
 
+@pytest.mark.half_slow
 @backends
 def test_keys_that_share_a_large_offset(backend):
     check_contract(backend, with_key_offset(), {"is_causal": True}, precision="highest")

@@ -80,6 +80,7 @@ def small_blocks(monkeypatch):
 # The tangent
 
 
+@pytest.mark.half_slow
 @pytest.mark.sanitize
 @pytest.mark.kernel
 @kernels

@@ -40,6 +40,7 @@ def test_a_16_bit_bias_over_several_tiles(leading):
     check_contract("flash", inputs, {"local_window_size": (200, None)})
 
 
+@pytest.mark.half_slow
 @backends
 @pytest.mark.parametrize("slope", [0.5, -0.5])
 def test_a_bias_that_climbs_from_far_below_to_far_above(backend, slope):
@@ -110,6 +111,7 @@ def test_nan_in_a_hidden_key_leaves_the_output_alone(backend, kind):
     assert np.isnan(np.asarray(got[:, 40:], np.float32)).all()
 
 
+@pytest.mark.half_slow
 @backends
 @pytest.mark.parametrize("queries", [2, 200])
 def test_nan_past_the_lengths_changes_nothing(backend, queries):

@@ -76,6 +76,7 @@ def test_ragged_causal_tiles(variant):
     check_contract(backend, inputs, {"is_causal": True})
 
 
+@pytest.mark.half_slow
 @pytest.mark.kernel
 @pytest.mark.parametrize("length", [77, 197, 257])
 def test_short_sequences_on_their_own_tiles(length):

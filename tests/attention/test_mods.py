@@ -46,6 +46,7 @@ def uneven(batch, head, query, key):
     return is_near | (key < 3 * head) | ((query * key) % 1009 == 5)
 
 
+@pytest.mark.half_slow
 @pytest.mark.sanitize
 @pytest.mark.kernel
 @kernels

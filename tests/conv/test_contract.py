@@ -117,6 +117,7 @@ def test_cases(backend, dtype, case):
     check_contract(backend, x, w, jnp.dtype(dtype), bias=bias, **geometry)
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("backend", "case"),
     [

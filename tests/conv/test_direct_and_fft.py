@@ -46,6 +46,7 @@ def geometries(draw, family):
     return shapes, geometry | {"bias": draw(st.booleans())}
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize("family", ["depthwise", "halo", "toeplitz", "fft"])
 @settings(max_examples=6)
 @given(data=st.data())

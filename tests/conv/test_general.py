@@ -96,6 +96,7 @@ def _lax_on_padded_input(lhs, rhs, stride, padding, lhs_dilation, dilation, layo
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(calls(), st.sampled_from([None, np.float32]))
 def test_every_argument(call, preferred):

@@ -41,6 +41,7 @@ def test_the_float16_gradient_of_a_filter_bank(backend):
     np.testing.assert_allclose(jax.grad(loss)(w), wanted, rtol=2**-10, atol=1e-4)
 
 
+@pytest.mark.half_slow
 @backends
 @pytest.mark.parametrize(
     ("x", "w"), [((1, 16, 16, 16, 1), (3, 3, 3, 1, 1)), ((1, 3, 3, 3), (3, 3, 3, 64))]

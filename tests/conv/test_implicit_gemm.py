@@ -67,6 +67,7 @@ def test_random_geometry(rank, gemm, filter, data):
         check_contract("implicit_gemm", *shapes, jnp.bfloat16, **geometry)
 
 
+@pytest.mark.half_slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("rank", "gemm", "filter"), VARIANTS[:3], ids=str)
@@ -77,6 +78,7 @@ def test_ragged_tiles(rank, gemm, filter, stride):
         check_contract("implicit_gemm", x, w, jnp.bfloat16, stride=stride, padding=padding)
 
 
+@pytest.mark.slow
 def test_more_tiles_than_multiprocessors():
     x, w = (40, 33, 33, 64), (2, 2, 64, 128)
     check_contract("implicit_gemm", x, w, np.float16, padding=[(1, 0), (0, 1)])

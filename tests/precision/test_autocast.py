@@ -142,6 +142,7 @@ NESTINGS = {
 }
 
 
+@pytest.mark.half_slow
 @pytest.mark.parametrize("order", ["inside", "outside"])
 @pytest.mark.parametrize("name", NESTINGS)
 def test_it_goes_through(name, order):
