@@ -2,7 +2,8 @@
 
 Awkward cases are real shapes that would leave a large tile, or most of the GPU, empty. Nearby cases
 change the sizes or the type of another, to show whether its speed is an accident. Programmable
-cases have a score or mask function, from `rules.py`.
+cases have a score or mask function, from `rules.py`. Fused cases add to a convolution what real
+layers put around it.
 """
 
 import dataclasses
@@ -95,6 +96,10 @@ class Conv:
     dilation: int = 1
     groups: int = 1
     pad: str = "half"  # Of the filter's reach; or "causal" or "valid".
+    activation: str | None = None  # Of `jax.nn`. A bias comes with it.
+    residual: bool = False  # The input is added.
+    padding_mode: str = "zeros"
+    segments: int | None = None
 
     operation = "conv"
     modes = ("fwd", "train")
@@ -111,6 +116,7 @@ class Conv:
         return [
             (self.batch, *self.size, self.inputs),
             (*self.taps, self.inputs // self.groups, self.outputs),
+            *[(self.outputs,)] * bool(self.activation),
         ]
 
     @property
@@ -136,6 +142,7 @@ class Conv:
 
 Case = Attention | Conv
 DENSE, IRREGULAR, AWKWARD, PROGRAMMABLE = "dense", "irregular", "awkward", "programmable"
+FUSED = "fused"
 
 CASES: list[Case] = [
     Attention("d128-1k", DENSE, 16, 1024, 1024, 16, 16, 128),
@@ -199,12 +206,23 @@ CASES: list[Case] = [
 ]
 
 
+def _like(original: str, **fields: Any) -> Case:
+    return dataclasses.replace(next(case for case in CASES if case.name == original), **fields)
+
+
 def _near(name: str, change: str, **fields: Any) -> Case:
-    case = next(case for case in CASES if case.name == name)
-    return dataclasses.replace(case, name=f"{name}+{change}", group="nearby", **fields)
+    return _like(name, name=f"{name}+{change}", group="nearby", **fields)
 
 
 CASES += [
+    _like("resnet-3x3-128", name="conv-bias-relu", group=FUSED, activation="relu"),
+    _like(
+        "resnet-3x3-128", name="conv-residual-relu", group=FUSED, activation="relu", residual=True
+    ),
+    _like("resnet-3x3-128", name="conv-circular", group=FUSED, padding_mode="circular"),
+    _like("mobilenet-dw3", name="depthwise-bias-silu", group=FUSED, activation="silu"),
+    _like("mamba-causal-dw4", name="mamba-silu", group=FUSED, activation="silu"),
+    _like("mamba-causal-dw4", name="mamba-packed", group=FUSED, activation="silu", segments=9),
     _near("d128-4k-causal", "b5-3000-f16", batch=5, queries=3000, keys=3000, dtype="float16"),
     _near("d64-4k", "b7-2500-f16", batch=7, queries=2500, keys=2500, dtype="float16"),
     _near("d64-4k-causal", "b8-2048-h12", batch=8, queries=2048, keys=2048, heads=12, key_heads=12),

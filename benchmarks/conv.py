@@ -10,16 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxplay
-from benchmarks.cases import Conv
+from benchmarks.cases import FUSED, Conv
 from benchmarks.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
 from jaxplay.backends import cuda
 
 Function = Callable[..., Any]
 
 
+def _segment_ids(case: Conv) -> np.ndarray:
+    """Of uneven lengths."""
+    starts = np.random.default_rng(0).random((case.batch, *case.size))
+    return (starts < case.segments / case.size[0]).cumsum(1, dtype=np.int32)
+
+
 def jaxplay_conv(case: Conv) -> Function:
     options = {"stride": case.stride, "dilation": case.dilation, "groups": case.groups}
-    return functools.partial(jaxplay.conv, padding=case.padding, **options)
+    options |= {"padding": case.padding, "padding_mode": case.padding_mode}
+    activation = case.activation and getattr(jax.nn, case.activation)
+
+    def layer(x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        if case.segments:
+            ids = jax.lax.optimization_barrier(_segment_ids(case))  # As if it were an argument.
+            return jaxplay.causal_conv1d(x, w[:, 0], bias, activation=activation, segment_ids=ids)
+        residual = x if case.residual else None
+        return jaxplay.conv(x, w, bias, activation=activation, residual=residual, **options)
+
+    return layer
+
+
+def _with_epilogue(case: Conv, convolve: Function) -> Function:
+    def layer(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
+        y = convolve(x, w) + bias
+        return getattr(jax.nn, case.activation)(y + x if case.residual else y)
+
+    return layer if case.activation else convolve
 
 
 def _kernels_only(case: Conv) -> Function:
@@ -30,15 +54,28 @@ def _kernels_only(case: Conv) -> Function:
 def _lax(case: Conv) -> Function:
     if case.is_long:
         raise UnsupportedError("it takes minutes over a filter this long")
-    axes = "DHW"[-len(case.size) :]
-    return functools.partial(
-        jax.lax.conv_general_dilated,
-        window_strides=[case.stride] * len(axes),
-        padding=case.padding,
-        rhs_dilation=[case.dilation] * len(axes),
-        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        feature_group_count=case.groups,
-    )
+    if case.segments:
+        raise UnsupportedError("it has no segments")
+    axes, is_circular = "DHW"[-len(case.size) :], case.padding_mode == "circular"
+
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            jnp.pad(x, [(0, 0), *case.padding, (0, 0)], "wrap") if is_circular else x,
+            w,
+            window_strides=[case.stride] * len(axes),
+            padding="VALID" if is_circular else case.padding,
+            rhs_dilation=[case.dilation] * len(axes),
+            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            feature_group_count=case.groups,
+        )
+
+    return _with_epilogue(case, convolve)
+
+
+def _accelerated(case: Conv) -> Function:
+    if case.group != FUSED:
+        raise UnsupportedError("it is for the fused cases")
+    return jaxplay.accelerate(_lax(case))
 
 
 def _by_hand(case: Conv) -> Function:
@@ -49,6 +86,10 @@ def _by_hand(case: Conv) -> Function:
     def shifted(x: jax.Array, w: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, 0), *case.padding, (0, 0)]).astype(np.float32)
         terms = (padded[:, i : i + length] * w[i].astype(np.float32) for i in range(taps))
+        if case.segments:
+            ids = jax.lax.optimization_barrier(_segment_ids(case))[..., None]
+            before = jnp.pad(ids, [(0, 0), *case.padding, (0, 0)])
+            terms = (jnp.where(before[:, i : i + length] == ids, t, 0) for i, t in enumerate(terms))
         return sum(terms).astype(x.dtype)
 
     def by_fft(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -56,7 +97,7 @@ def _by_hand(case: Conv) -> Function:
         response = jnp.fft.rfft(w[::-1, 0].astype(np.float32), 2 * length, axis=0)
         return jnp.fft.irfft(signal * response[None], axis=1)[:, :length].astype(x.dtype)
 
-    return by_fft if case.is_long else shifted
+    return by_fft if case.is_long else _with_epilogue(case, shifted)
 
 
 def _torch(case: Conv) -> Function:
@@ -64,6 +105,8 @@ def _torch(case: Conv) -> Function:
 
     if case.is_long:
         raise UnsupportedError("it takes minutes over a filter this long")
+    if case.group == FUSED:
+        raise UnsupportedError("eager PyTorch fuses nothing")
     torch.backends.cudnn.benchmark = True
     before, flat = [before for before, _ in case.padding], [1] * (len(case.size) == 1)
     rank = len(case.size)
@@ -79,6 +122,7 @@ def _torch(case: Conv) -> Function:
 IMPLEMENTATIONS: dict[str, Callable[[Conv], Function]] = {
     "jaxplay": _kernels_only,
     "jaxplay-auto": jaxplay_conv,
+    "jaxplay-accelerate": _accelerated,
     "lax.conv": _lax,
     "jnp-by-hand": _by_hand,
     "torch-nchw": _torch,
@@ -121,5 +165,5 @@ def sample(case: Conv, results: Arrays) -> Arrays:
 
 def expected(case: Conv, arrays: Arrays, train: bool) -> tuple[Contender, float]:
     """What gives XLA's results, and the relative error allowed."""
-    function = _by_hand(case) if case.is_long else _lax(case)
+    function = _by_hand(case) if case.is_long or case.segments else _lax(case)
     return from_jax(function, [arrays], train), 0.02

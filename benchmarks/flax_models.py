@@ -83,11 +83,80 @@ class UNet(nn.Module):
         return jnp.mean((nn.Dense(4, **NARROW)(x) - jnp.roll(latents, 1, 1)) ** 2)
 
 
+def _classified(x: jax.Array) -> jax.Array:
+    return cross_entropy(nn.Dense(1000, **NARROW)(x), jnp.arange(len(x)))
+
+
+class Vgg16(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for width, depth in zip((64, 128, 256, 512, 512), (2, 2, 3, 3, 3)):
+            for _ in range(depth):
+                x = nn.relu(nn.Conv(width, (3, 3), **NARROW)(x))
+            x = nn.max_pool(x, (2, 2), (2, 2))
+        x = x.reshape(len(x), -1)
+        for _ in range(2):
+            x = nn.relu(nn.Dense(4096, **NARROW)(x))
+        return _classified(x)
+
+
+class Normalised(nn.Module):
+    """A network whose convolutions are each followed by a batch norm."""
+
+    trains: bool = True
+
+    def conv(
+        self, x: jax.Array, width: int, taps: int, stride: int = 1, groups: int = 1
+    ) -> jax.Array:
+        options = {"feature_group_count": groups, "use_bias": False, **NARROW}
+        x = nn.Conv(width, (taps, taps), stride, taps // 2, **options)(x)
+        return nn.BatchNorm(use_running_average=not self.trains, **NARROW)(x)
+
+
+class ResNet50(Normalised):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.max_pool(nn.relu(self.conv(x, 64, 7, 2)), (3, 3), (2, 2), "SAME")
+        for width, depth in zip((64, 128, 256, 512), (3, 4, 6, 3)):
+            for block in range(depth):
+                stride = 2 if block == 0 and width > 64 else 1
+                y = nn.relu(self.conv(nn.relu(self.conv(x, width, 1)), width, 3, stride))
+                y = self.conv(y, 4 * width, 1)
+                x = nn.relu(y + (x if block else self.conv(x, 4 * width, 1, stride)))
+        return _classified(x.mean((1, 2)))
+
+
+class EfficientNetB0(Normalised):
+    # Width, blocks, taps and the first block's stride.
+    STAGES = (
+        *((16, 1, 3, 1), (24, 2, 3, 2), (40, 2, 5, 2), (80, 3, 3, 2)),
+        *((112, 3, 5, 1), (192, 4, 5, 2), (320, 1, 3, 1)),
+    )
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.silu(self.conv(x, 32, 3, 2))
+        for width, depth, taps, stride in self.STAGES:
+            for block in range(depth):
+                y = nn.silu(self.conv(x, 6 * x.shape[-1], 1)) if width > 16 else x
+                y = nn.silu(self.conv(y, y.shape[-1], taps, 1 if block else stride, y.shape[-1]))
+                squeezed = nn.silu(
+                    nn.Dense(x.shape[-1] // 4, **NARROW)(y.mean((1, 2), keepdims=True))
+                )
+                y = self.conv(y * nn.sigmoid(nn.Dense(y.shape[-1], **NARROW)(squeezed)), width, 1)
+                x = x + y if block else y
+        return _classified(nn.silu(self.conv(x, 1280, 1)).mean((1, 2)))
+
+
 @dataclasses.dataclass(frozen=True)
 class FlaxModel:
     module: nn.Module  # It gives the loss.
     batch: tuple[int, ...]
     tokens: bool = False
+    trains: bool = True
+
+    def loss(self, variables: Any, data: jax.Array) -> jax.Array:
+        return self.module.apply(variables, data, mutable="batch_stats")[0]
 
     def data(self) -> np.ndarray:
         return random_data(self.batch, self.tokens)
@@ -97,7 +166,9 @@ class FlaxModel:
         generator = np.random.default_rng(1)
 
         def drawn(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> np.ndarray:
-            return random_parameter(x.shape, generator) + np.float32(path[-1].key == "scale")
+            return random_parameter(x.shape, generator) + np.float32(
+                path[-1].key in ("scale", "var")
+            )
 
         return jax.tree.map_with_path(drawn, shapes)
 
@@ -106,4 +177,8 @@ FLAX_MODELS = {
     "flax-gpt2-2k": FlaxModel(Gpt2(), (8, 2048), tokens=True),
     "flax-vit-b16": FlaxModel(Vit(), (128, 224, 224, 3)),
     "flax-unet": FlaxModel(UNet(), (32, 64, 64, 4)),
+    "flax-resnet50": FlaxModel(ResNet50(), (128, 224, 224, 3)),
+    "flax-efficientnet-b0": FlaxModel(EfficientNetB0(), (128, 224, 224, 3)),
+    "flax-resnet50-inference": FlaxModel(ResNet50(False), (128, 224, 224, 3), trains=False),
+    "flax-vgg16-inference": FlaxModel(Vgg16(), (128, 224, 224, 3), trains=False),
 }

@@ -137,6 +137,7 @@ class Model:
     loss: Callable[..., jax.Array]
     batch: tuple[int, ...]
     tokens: bool = False
+    trains = True
 
     def data(self) -> np.ndarray:
         return random_data(self.batch, self.tokens)

@@ -24,6 +24,7 @@ _STRONG_ON = {
         *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),
         *("softcap-*", "t5-*", "cross-* train", "f32-2k train"),
     ],
+    "jaxplay-accelerate": ["conv-*", "depthwise-*"],
     "lax.conv": ["*"],  # It is what a JAX user has today.
     "jnp-by-hand": ["mamba-*", "long-*"],
     "torch-nchw": ["replk-*", "resnet-1x1 fwd", "filterbank-* fwd"],

@@ -1,4 +1,4 @@
-"""Times whole training steps, with AdamW, on jaxplay and on stock JAX.
+"""Times whole training steps, with AdamW, or of inference, on jaxplay and on stock JAX.
 
 The Flax models are unedited, and run under `accelerate`. The others call jaxplay's attention, and
 in their stock form cuDNN's.
@@ -41,7 +41,7 @@ def loss_function(model: Model | FlaxModel, variant: str) -> Callable[..., jax.A
     if isinstance(model, FlaxModel):
         if variant == "ported":
             return Gpt2(causal_attention=functools.partial(attention_fn, is_causal=True)).apply
-        return model.module.apply if variant == "stock" else jaxplay.accelerate(model.module.apply)
+        return model.loss if variant == "stock" else jaxplay.accelerate(model.loss)
 
     def loss(params: list[jax.Array], data: jax.Array) -> jax.Array:
         layers = Layers(params, np.float32 if variant == "autocast" else jnp.bfloat16)
@@ -58,12 +58,14 @@ class Training:
         optimiser, loss_of = optax.adamw(1e-4), loss_function(model, variant)
 
         def step(params: Any, state: Any, data: jax.Array) -> tuple[Any, Any, jax.Array]:
+            if not model.trains:
+                return params, state, loss_of(params, data)
             loss, gradients = jax.value_and_grad(loss_of)(params, data)
             updates, state = optimiser.update(gradients, state, params)
             return optax.apply_updates(params, updates), state, loss
 
         params = model.initialise()
-        moments = jax.eval_shape(optimiser.init, params)
+        moments = jax.eval_shape(optimiser.init, params) if model.trains else ()
         self.params, self.data = params, model.data()
         self.state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)
         start = time.perf_counter()

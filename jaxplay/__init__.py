@@ -8,6 +8,7 @@ from jaxplay._attention.block_mask import BlockMask, block_mask
 from jaxplay._attention.merge import merge_attention
 from jaxplay._attention.paged.api import paged_attention, write_pages
 from jaxplay._conv.api import conv
+from jaxplay._conv.causal import causal_conv1d
 from jaxplay._conv.general import conv_general_dilated, conv_transpose
 from jaxplay._explain.explain import explain
 from jaxplay._precision.loss_scale import LossScale
@@ -28,6 +29,7 @@ __all__ = [
     "autocast",
     "backends",
     "block_mask",
+    "causal_conv1d",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

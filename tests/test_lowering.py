@@ -356,7 +356,7 @@ def test_precision_follows_the_config_in_every_product(setting, argument, expect
     assert ["HIGHEST" in line for line in lines] == [expected] * 3
 
 
-@pytest.mark.parametrize("shape", [(64, 4096, 1024), (16, 32768, 1024), (1, 2**20, 256)])
+@pytest.mark.parametrize("shape", [(64, 16384, 1024), (16, 32768, 1024), (1, 2**20, 256)])
 def test_long_filters_stay_on_fft_with_bounded_scratch(hopper, shape):
     _, length, channels = shape
     layer = functools.partial(jaxplay.conv, padding="CAUSAL", groups=channels)

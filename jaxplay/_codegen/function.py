@@ -51,7 +51,11 @@ class ScalarFunction:
 
     def __call__(self, *values: Any, moves: jax.Array | None = None) -> jax.Array:
         """Runs the jaxpr. Where `moves` is false, not even a NaN reaches the gradients."""
-        return _Evaluator(moves).run_as_declared(self.jaxpr, list(map(Value, values)))[0]
+        return Evaluator(moves).run_as_declared(self.jaxpr, list(map(Value, values)))[0]
+
+    @property
+    def result_type(self) -> np.dtype:
+        return self.jaxpr.out_avals[0].dtype
 
     def reads(self, argument: str) -> bool:
         used = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, [True])[1]
@@ -76,7 +80,7 @@ def trace(
         raise ValueError(f"{name} must have no side effects, such as printing or callbacks")
     separated = Separated(traced)
     all_arrays = [*arrays, *separated.captures()]
-    jaxpr = jax.make_jaxpr(lambda *values: separated.call(values, _Evaluator(None).bind))(
+    jaxpr = jax.make_jaxpr(lambda *values: separated.call(values, Evaluator(None).bind))(
         *scalars, *_types(all_arrays)
     )
     stored = tuple(Stored(i, tuple(x.shape), x.dtype) for i, x in enumerate(all_arrays))
@@ -166,13 +170,13 @@ def _as_array(leaf: Node | Stored) -> Array:
     return Array(leaf.shape, functools.partial(build.load, leaf))
 
 
-class _Evaluator(Walker):
+class Evaluator(Walker):
     """Runs equations under another mesh than they were traced in."""
 
     def __init__(self, moves: jax.Array | None) -> None:
         super().__init__()
         self._moves, self._mesh = moves, jax.sharding.get_abstract_mesh()
-        self._inner: _Evaluator = self if moves is None else _Evaluator(None)
+        self._inner: Evaluator = self if moves is None else Evaluator(None)
 
     def holds(self, eqn: Equation) -> bool:
         return True

@@ -4,7 +4,7 @@ Only numbers and this file's own words reach the text.
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -37,15 +37,15 @@ def cost(node: Node) -> int:
     return 1 if node.op in SIMPLE else 4 if node.op == "load" else 20
 
 
-def approximated(root: Node, of: Node) -> Node:
+def approximated(root: Node, of: Node, exact: Collection[str] = ()) -> Node:
     """With the hardware's approximations wherever the input `of` enters, for a result that will be
-    rounded to 16 bits. The roughest, `tanh`, errs by 2^-11."""
+    rounded to 16 bits. The roughest, `tanh`, errs by 2^-11. The `exact` operations stay."""
     moved = {of}
 
     def change(node: Node) -> Node:
         if moved.isdisjoint(node.args):
             return node
-        if node.dtype == np.float32 and node.op in _APPROXIMATED:
+        if node.dtype == np.float32 and node.op in _APPROXIMATED and node.op not in exact:
             node = Node(f"rough_{node.op}", node.dtype, node.args)
         moved.add(node)
         return node

@@ -6,10 +6,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import core
 from jax.typing import DTypeLike
 
-from jaxplay._conv.spec import Axis, Spec
-from jaxplay._runtime.checks import Shaped, are_integers, as_python, as_shaped, is_integer
+from jaxplay._conv.operands import Operands
+from jaxplay._conv.spec import PADDING_MODES, Axis, Spec
+from jaxplay._runtime.checks import (
+    Shaped,
+    are_integers,
+    as_python,
+    as_shaped,
+    is_integer,
+    require_choice,
+)
 
 _TOO_FAR = 2**48  # No array is so long. Far beyond, XLA's own arithmetic overflows.
 
@@ -19,16 +28,26 @@ class Types(NamedTuple):
     result: np.dtype
 
 
+class Checked(NamedTuple):
+    spec: Spec
+    types: Types
+    shape: tuple[int, ...]  # Of the result.
+    arrays: Operands  # With the caller's leading axes and types.
+
+
 def check(
     x: object,
     w: object,
-    bias: object,
-    stride: object,
-    padding: object,
-    dilation: object,
-    groups: object,
-    preferred_element_type: DTypeLike | None,
-) -> tuple[Spec, Types, tuple[Shaped, Shaped, Shaped | None]]:
+    bias: object = None,
+    *,
+    stride: object = 1,
+    padding: object = "VALID",
+    dilation: object = 1,
+    groups: object = 1,
+    residual: object = None,
+    padding_mode: object = "zeros",
+    preferred_element_type: DTypeLike | None = None,
+) -> Checked:
     x, w = as_shaped("x", x), as_shaped("w", w)
     rank = len(w.shape) - 2
     if not 1 <= rank <= 3:
@@ -53,8 +72,33 @@ def check(
         Axis(size, taps, step, (0, 0), spacing)
         for size, taps, step, spacing in zip(x.shape[-rank - 1 : -1], w.shape, strides, dilations)
     ]
-    spec = Spec(with_padding(unpadded, padding), groups)
-    return spec, _check_types(x, w, bias, preferred_element_type), (x, w, bias)
+    axes = with_padding(unpadded, padding)
+    spec = Spec(axes, groups, _check_padding_mode(axes, padding_mode))
+    shape = (*x.shape[: -rank - 1], *(axis.positions for axis in axes), w.shape[-1])
+    if residual is not None:
+        residual = as_shaped("residual", residual)
+        if residual.shape != shape:
+            raise ValueError(f"residual must have the result's shape {shape}; got {residual.shape}")
+    given = {"input": x, "filter": w, "bias": bias, "residual": residual}
+    arrays = Operands.abstract(given, given.values())
+    return Checked(spec, _check_types(arrays, preferred_element_type), shape, arrays)
+
+
+def _check_padding_mode(axes: Sequence[Axis], mode: object) -> str:
+    """With nothing to pad, every mode is the same as "zeros"."""
+    require_choice("padding_mode", mode, PADDING_MODES)
+    widths = [core.max_dim(core.max_dim(*axis.padding), 0) for axis in axes]
+    if mode == "zeros" or all(width == 0 for width in widths):
+        return "zeros"
+    for index, (axis, width) in enumerate(zip(axes, widths)):
+        if axis.size == 0 != width:
+            raise ValueError(f"padding_mode {mode!r} cannot pad axis {index}, which is empty")
+        if mode == "reflect" and is_integer(excess := width - axis.size) and excess >= 0 != width:
+            raise ValueError(
+                f"padding must be less than the input's size with padding_mode 'reflect'; axis "
+                f"{index} has size {axis.size} and padding {axis.padding}"
+            )
+    return str(mode)
 
 
 def _check_groups(x: Shaped, w: Shaped, groups: object) -> int:
@@ -112,11 +156,10 @@ def _named_padding(axis: Axis, name: str) -> tuple[int, int] | None:
     return None
 
 
-def _check_types(x: Shaped, w: Shaped, bias: Shaped | None, preferred: DTypeLike | None) -> Types:
-    operands = np.dtype(jnp.result_type(x, w))
+def _check_types(x: Operands, preferred: DTypeLike | None) -> Types:
+    operands = np.dtype(jnp.result_type(*x.factors.values()))
     if preferred is None:
-        result = operands if bias is None else np.dtype(jnp.result_type(operands, bias))
-        return Types(operands, result)
+        return Types(operands, np.dtype(jnp.result_type(operands, *x.epilogue.values())))
     try:
         result = np.dtype(jax.dtypes.canonicalize_dtype(preferred))
     except TypeError:

@@ -32,4 +32,6 @@ def facts(role: Role, eqn: Equation, _: Device | None) -> Facts:
         cores = Prediction(None, ("this depthwise filter is faster without tensor cores.",))
     else:
         cores = predict.for_type(problem.dtype, precision, policy.device)
+    if why := params["spec"].why_not_fused:
+        reasons.append(f"the activation runs after the kernel: {why}")
     return Facts(_OPS[role], 2, backend, 2 * problem.multiply_adds, cores, reasons)

@@ -123,8 +123,19 @@ def from_lax_params(
     lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any], result: ShapedArray, policy: Policy
 ) -> jax.Array:
     """What lax's primitive gives with these parameters, whose type is `result`."""
-    lhs_axes, rhs_axes, result_axes = params["dimension_numbers"]
-    x = jnp.transpose(lhs, (lhs_axes[0], *lhs_axes[2:], lhs_axes[1]))
+    return to_lax_layout(*from_lax_layout(lhs, rhs, params), params, result, policy)
+
+
+def channels_last(array: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`axes` are lax's: the batch, the channels, then space."""
+    return jnp.transpose(array, (axes[0], *axes[2:], axes[1]))
+
+
+def from_lax_layout(
+    lhs: jax.Array, rhs: jax.Array, params: Mapping[str, Any]
+) -> tuple[Operands, Spec]:
+    lhs_axes, rhs_axes, _ = params["dimension_numbers"]
+    x = channels_last(lhs, lhs_axes)
     w = jnp.transpose(rhs, (*rhs_axes[2:], rhs_axes[1], rhs_axes[0]))
     groups = params["feature_group_count"]
     if (batch_groups := params["batch_group_count"]) > 1:
@@ -132,8 +143,19 @@ def from_lax_params(
 
     per_axis = ("window_strides", "padding", "rhs_dilation", "lhs_dilation")
     axes = tuple(map(Axis, x.shape[1:-1], w.shape[:-2], *(params[name] for name in per_axis)))
-    y = convolve(Operands(input=x, filter=w), Spec(axes, groups), policy, result.dtype)
-    y = jnp.transpose(y, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])).tolist())
+    return Operands(input=x, filter=w), Spec(axes, groups)
+
+
+def to_lax_layout(
+    x: Operands, spec: Spec, params: Mapping[str, Any], result: ShapedArray, policy: Policy
+) -> jax.Array:
+    """Convolves, and arranges the result as lax would."""
+    return _as_lax_result(convolve(x, spec, policy, result.dtype), params, result)
+
+
+def _as_lax_result(y: jax.Array, params: Mapping[str, Any], result: ShapedArray) -> jax.Array:
+    axes = params["dimension_numbers"].out_spec
+    y = jnp.transpose(y, np.argsort((axes[0], *axes[2:], axes[1])).tolist())
     return shard_like(y, result.sharding)
 
 
@@ -172,10 +194,7 @@ def as_input_gradient(
     """What `from_lax_params` gives for `rhs` with its taps reversed, with `lhs` in the place of an
     output and the result in that of an input. It takes no batch groups."""
     lhs_axes, rhs_axes, result_axes = params["dimension_numbers"]
-    y, groups = (
-        jnp.transpose(lhs, (lhs_axes[0], *lhs_axes[2:], lhs_axes[1])),
-        params["feature_group_count"],
-    )
+    y, groups = channels_last(lhs, lhs_axes), params["feature_group_count"]
     w = jnp.transpose(rhs, (*rhs_axes[2:], rhs_axes[1], rhs_axes[0]))
     *taps, outputs, inputs = w.shape
     w = w.reshape(*taps, outputs, groups, inputs // groups).swapaxes(-1, -3)
@@ -190,5 +209,4 @@ def as_input_gradient(
     operands = Operands(filter=w.reshape(*taps, inputs // groups, -1), output=y)
     spec = Spec(tuple(axes), groups)
     x = product(Role.INPUT, operands, spec=spec, policy=policy, dtype=result.dtype)
-    x = jnp.transpose(x, np.argsort((result_axes[0], *result_axes[2:], result_axes[1])).tolist())
-    return shard_like(x, result.sharding)
+    return _as_lax_result(x, params, result)

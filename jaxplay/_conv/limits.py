@@ -11,9 +11,11 @@ from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.select import why_not_concrete
 
+KERNEL_TYPES = (jnp.float16, jnp.bfloat16, np.float32)
+
 
 def why_not_typed(problem: Problem) -> list[str]:
-    if problem.dtype not in (jnp.float16, jnp.bfloat16, np.float32):
+    if problem.dtype not in KERNEL_TYPES:
         return [f"the operands are {problem.dtype}; it needs float16, bfloat16 or float32."]
     if problem.result_dtype not in (problem.dtype, np.float32):
         return [f"the result is {problem.result_dtype}; it gives {problem.dtype} or float32."]

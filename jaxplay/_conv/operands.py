@@ -1,6 +1,7 @@
 """The arrays of a convolution, and what their axes mean.
 
-A product has two factors, named for their roles. Any other operand belongs to its epilogue.
+A product has two factors, named for their roles, and perhaps `segment_ids`. Any other operand
+belongs to its epilogue.
 """
 
 from typing import Self
@@ -11,13 +12,17 @@ from jaxplay._runtime.operands import NamedArrays
 from jaxplay._runtime.partition import Labels
 
 FACTORS = ("input", "filter", "output")
+# An activation's further arguments are these, per channel, and "auxiliary", per result.
+PARAMETERS = tuple(f"parameter{index}" for index in range(8))
 
 # The axes before the spatial ones, and those after them. None if there are no spatial ones.
 _AXES: dict[str, tuple[Labels | None, Labels]] = {
     "input": (("batch",), ("inputs",)),
     "filter": ((), ("inputs", "outputs")),
     "output": (("batch",), ("outputs",)),
-    "bias": (None, ("outputs",)),
+    "segment_ids": (("batch",), ()),
+    **dict.fromkeys(("residual", "auxiliary"), (("batch",), ("outputs",))),
+    **dict.fromkeys(("bias", *PARAMETERS), (None, ("outputs",))),
 }
 
 
@@ -27,10 +32,10 @@ def labels(name: str, spatial_rank: int) -> Labels:
 
 
 def axis_of(label: str, name: str, spatial_rank: int) -> int | None:
-    """None if the array has none. "groups" are the outer part of every array's last axis."""
+    """None if the array has none. "groups" are the outer part of the last axis, its channels."""
     own = labels(name, spatial_rank)
     if label == "groups":
-        return len(own) - 1
+        return len(own) - 1 if own[-1] else None
     return own.index(label) if label in own else None
 
 
@@ -43,8 +48,14 @@ class Operands(NamedArrays):
 
     @property
     def epilogue(self) -> Self:
-        return self.replace(**dict.fromkeys(FACTORS))
+        return self.replace(**dict.fromkeys(FACTORS), segment_ids=None)
+
+    @property
+    def bilinear(self) -> Self:
+        """Without the epilogue."""
+        return self.replace(**dict.fromkeys(self.epilogue))
 
     def with_factors(self, **factors: jax.Array) -> Self:
         """With these in place of both factors."""
-        return type(self)(**type(self)(**factors).factors, **self.epilogue)
+        others = self.replace(**dict.fromkeys(FACTORS))
+        return type(self)(**type(self)(**factors).factors, **others)

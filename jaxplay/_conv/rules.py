@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxplay._conv import limits, transposed
-from jaxplay._conv.backends import direct, fft
+from jaxplay._conv.backends import direct, fft, xla
 from jaxplay._conv.backends.direct import folding
 from jaxplay._conv.spec import Policy, Problem, Role
 
@@ -18,6 +18,8 @@ class Ranking(NamedTuple):
 
 def ranking(call: Problem, policy: Policy) -> Ranking:
     problem = transposed.as_strided(call)
+    if xla.is_one_step(problem):
+        return Ranking(("xla", "direct", "implicit_gemm", "fft"), "XLA fuses a single step")
     if _suits_fft(problem, policy):
         return Ranking(("fft", "direct", "implicit_gemm", "xla"), "the filter is long")
     if limits.prefers_true_float32(problem, policy) and direct.uses_tensor_cores(problem, policy):
@@ -26,9 +28,14 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
     own, other = ("implicit_gemm", "direct") if dense else ("direct", "implicit_gemm")
     if any(math.prod(problem.shape(role)) >= 2**31 for role in Role):
         return Ranking((own, other, "xla", "fft"), "XLA is slow past 2^31 elements")
-    # For a wider result, XLA widens the operands.
+    # For a wider result, XLA widens the operands. It gives an epilogue or a pad a pass of its own.
     plain = not call.is_transposed and problem.dtype == problem.result_dtype
-    if plain and (kind := _left_to_xla(problem, dense)):
+    if (
+        plain
+        and not call.is_fused
+        and call.padding_mode == "zeros"
+        and (kind := _left_to_xla(problem, dense))
+    ):
         return Ranking(("xla", own, other, "fft"), f"it measured faster on {kind}")
     reason = "a group has many channels" if dense else "a group has few channels"
     return Ranking((own, "xla", other, "fft"), reason)
@@ -64,15 +71,10 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
 
 
 def _suits_fft(problem: Problem, policy: Policy) -> bool:
-    if problem.taps < _LONG_FILTER_TAPS:
+    if problem.taps < _LONG_FILTER_TAPS or problem.is_segmented:
         return False
-    spectra = problem.batch * (problem.inputs + problem.outputs)
-    filters = problem.group_inputs * problem.outputs
-    values = fft.frame_values(problem)
-    microseconds = (
-        50 + 8e-6 * values * (spectra + filters) + 25e-8 * values * filters * problem.batch
-    )
-    return microseconds < problem.multiply_adds / _multiply_adds_per_microsecond(problem, policy)
+    by_windows = problem.multiply_adds / _multiply_adds_per_microsecond(problem, policy)
+    return fft.microseconds(problem, policy) < by_windows
 
 
 def _multiply_adds_per_microsecond(problem: Problem, policy: Policy) -> float:

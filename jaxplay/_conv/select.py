@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from jaxplay._conv import limits, rules, transposed
-from jaxplay._conv.backends import direct, fft, implicit_gemm, xla
+from jaxplay._conv.backends import direct, fft, implicit_gemm, padding, xla
 from jaxplay._conv.spec import Policy, Problem
 from jaxplay._precision import mode
 from jaxplay._runtime import determinism
@@ -26,9 +26,9 @@ class ConvBackend(enum.Enum):
     XLA = "xla"
 
 
-# A back end has `SUPPORT` and `product`. Kernels also have `why_not_on(device)` and `why_not`. The
-# latter and `product` are given only what passes `limits`, is not empty and has no input
-# dilation.
+# A back end has `SUPPORT` and `product`. Kernels also have `why_not_on(device)`, `why_not` and
+# `pads_in_place`. The last two and `product` are given only what passes `limits`, is not empty and
+# has no input dilation.
 KERNELS = {"implicit_gemm": implicit_gemm, "direct": direct, "fft": fft}
 _ORDER = tuple(backend.value for backend in ConvBackend)
 _allowed = jax.make_user_context(_ORDER)
@@ -62,10 +62,11 @@ def why_not(backend: str, policy: Policy, problem: Problem) -> list[str]:
     reasons += KERNELS.get(backend, xla).SUPPORT.why_not(problem.features, Pass, {"bias": "a bias"})
     if backend not in KERNELS:
         return reasons
-    problem = problem.under(policy)
+    problem = padding.on_copy(problem.under(policy))
     reasons += KERNELS[backend].why_not_on(policy.device) + limits.why_not_typed(problem)
     if (misshapen := limits.why_not_shaped(problem)) or problem.is_empty:
         return reasons + misshapen
+    reasons += transposed.why_not_epilogue(backend, problem)
     return reasons + KERNELS[backend].why_not(transposed.as_strided(problem), policy)
 
 

@@ -13,10 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from jax import core
 
-from jaxplay._conv.operands import Operands
+from jaxplay._codegen.function import ScalarFunction
+from jaxplay._conv.operands import FACTORS, Operands
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.features import options_in_use
+
+PADDING_MODES = ("zeros", "circular", "reflect", "replicate")
+PREACTIVATION = "preactivation"  # An activation's first argument. The others are named operands.
 
 
 class Role(enum.IntEnum):
@@ -66,6 +70,17 @@ class Spec:
 
     axes: tuple[Axis, ...]
     groups: int
+    padding_mode: str = "zeros"
+    activation: ScalarFunction | None = None
+    saves_preactivation: bool = False  # As a second result.
+    # Why an activation follows the product, and is not part of it. Only `explain` reads this.
+    why_not_fused: str | None = None
+
+    def linear(self) -> "Spec":
+        """Without its activation."""
+        return dataclasses.replace(
+            self, activation=None, saves_preactivation=False, why_not_fused=None
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,15 +105,26 @@ class Problem:
     outputs: int
     dtype: np.dtype  # Of the operands.
     result_dtype: np.dtype
-    features: tuple[str, ...] = ()  # The epilogue's operands, and the options in use.
+    features: tuple[str, ...] = ()  # The operands besides the factors, and the options in use.
+    padding_mode: str = "zeros"
+    activation: ScalarFunction | None = None
+    saves_preactivation: bool = False
 
     @classmethod
     def of(cls, role: Role, spec: Spec, x: Operands, dtype: np.dtype) -> "Problem":
         batch = x["output" if role == Role.INPUT else "input"].shape[0]
         outputs = x["filter" if role == Role.OUTPUT else "output"].shape[-1]
         inputs = x["filter"].shape[-2] * spec.groups if role == Role.INPUT else x["input"].shape[-1]
-        own_type, features = x[role.others()[0].operand].dtype, (*x.epilogue, *options_in_use(spec))
-        return cls(role, spec.axes, spec.groups, batch, inputs, outputs, own_type, dtype, features)
+        options = options_in_use(dataclasses.replace(spec, why_not_fused=None))
+        return cls(
+            *(role, spec.axes, spec.groups, batch, inputs, outputs),
+            dtype=x[role.others()[0].operand].dtype,
+            result_dtype=dtype,
+            features=(*(name for name in x if name not in FACTORS), *options),
+            padding_mode=spec.padding_mode,
+            activation=spec.activation,
+            saves_preactivation=spec.saves_preactivation,
+        )
 
     def under(self, policy: Policy) -> "Problem":
         """With the operands' type that the math mode gives."""
@@ -109,6 +135,15 @@ class Problem:
     @property
     def is_transposed(self) -> bool:
         return any(axis.input_dilation > 1 for axis in self.axes)
+
+    @property
+    def is_segmented(self) -> bool:
+        return "segment_ids" in self.features
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its epilogue holds more than a bias."""
+        return self.activation is not None or "residual" in self.features
 
     @property
     def is_empty(self) -> bool:

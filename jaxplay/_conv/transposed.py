@@ -6,8 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxplay._conv.backends import epilogue
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Axis, Policy, Problem, Role
+from jaxplay._conv.windows import phases
 
 _MIRROR = {Role.INPUT: Role.OUTPUT, Role.FILTER: Role.FILTER, Role.OUTPUT: Role.INPUT}
 
@@ -35,6 +37,16 @@ def as_strided(problem: Problem) -> Problem:
     )
 
 
+def why_not_epilogue(backend: str, problem: Problem) -> list[str]:
+    """A kernel applies the epilogue only to the pixels that some tap reaches."""
+    if not problem.is_transposed or epilogue.FEATURES.isdisjoint(problem.features):
+        return []
+    axes = as_strided(problem).axes
+    if backend == "fft" or any(sum(w.positions for w in phases(a)) < a.size for a in axes):
+        return ["it has no epilogue for this transposed convolution."]
+    return []
+
+
 def swap_channels(w: jax.Array, groups: int) -> jax.Array:
     """Exchanges the inputs and outputs of each group of a filter."""
     *taps, inputs, outputs = w.shape
@@ -47,17 +59,16 @@ def _mirrored(w: jax.Array, groups: int) -> jax.Array:
 
 
 def run_as_strided(
-    product: Callable[[Problem, Policy, Operands], jax.Array],
+    product: Callable[[Problem, Policy, Operands], list[jax.Array]],
     problem: Problem,
     policy: Policy,
     x: Operands,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Runs a back end's `product`, which knows no input dilation."""
     if not problem.is_transposed:
         return product(problem, policy, x)
-    assert not x.epilogue, "only conv_general_dilated transposes, and it has no epilogue"
     factors = {_MIRROR[role].operand: x[role.operand] for role in problem.role.others()}
     if "filter" in factors:
         factors["filter"] = _mirrored(factors["filter"], problem.groups)
-    result = product(as_strided(problem), policy, x.with_factors(**factors))
-    return _mirrored(result, problem.groups) if problem.role == Role.FILTER else result
+    results = product(as_strided(problem), policy, x.with_factors(**factors))
+    return [_mirrored(results[0], problem.groups)] if problem.role == Role.FILTER else results

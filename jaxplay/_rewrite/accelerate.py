@@ -6,36 +6,24 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 from jax.tree_util import PyTreeDef
 
 from jaxplay._attention import settings as attention_settings
-from jaxplay._conv import general, select
+from jaxplay._conv import select
 from jaxplay._conv.primitive import NAMES as CONV_NAMES
+from jaxplay._conv.spec import Policy
 from jaxplay._precision import matmul, mode
-from jaxplay._rewrite.patterns import conv_gradients, padding
+from jaxplay._rewrite.convolutions import Convolutions
 from jaxplay._rewrite.patterns.attention.finder import Finder
 from jaxplay._rewrite.patterns.attention.replace import Replacer
 from jaxplay._rewrite.transform import Parameters, Result, transform
-from jaxplay._rewrite.walker import Asked, Nested, Value, Walker
-from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
+from jaxplay._rewrite.walker import Asked, Nested, Value, Walker, opened
+from jaxplay._runtime.jaxprs import Equation, Jaxpr
 
 _PRIMITIVES = {"conv": "conv_general_dilated", "matmul": "dot_general", "attention": "dot_general"}
-_KERNEL_TYPES = (jnp.bfloat16, np.float16, np.float32)
-
-
-@dataclasses.dataclass
-class _Known:
-    zeros: set[Variable] = dataclasses.field(default_factory=set)
-    padded: dict[Variable, padding.Padded] = dataclasses.field(default_factory=dict)
-    # What an array was before `lax.rev`, and the axes that were reversed.
-    reversed: dict[Variable, tuple[jax.Array, tuple[int, ...]]] = dataclasses.field(
-        default_factory=dict
-    )
 
 
 class Accelerate(Walker):
@@ -63,33 +51,19 @@ class Accelerate(Walker):
         if "attention" not in self._ops:
             return super().run(jaxpr, inputs, asked)
         finder = Finder(jaxpr, [value.note for value in inputs])
-        return Replacer(self, finder, self._attention_policy, _Known()).run(jaxpr, inputs)
+        taken = (set(opened(jaxpr).eqns) - finder.live) | finder.dropped
+        convolutions = Convolutions(opened(jaxpr), taken, finder.read)
+        return Replacer(self, finder, self._attention_policy, convolutions).run(jaxpr, inputs)
 
-    def prepare(self, jaxpr: Jaxpr | None, asked: Asked) -> _Known:
-        return _Known()
+    def prepare(self, jaxpr: Jaxpr | None, asked: Asked) -> Convolutions:
+        return Convolutions(jaxpr)
 
-    def equation(self, eqn: Equation, inputs: list[Value], prepared: _Known) -> list[Value]:
+    def equation(self, eqn: Equation, inputs: list[Value], prepared: Convolutions) -> list[Value]:
         name, arrays = eqn.primitive.name, [value.array for value in inputs]
         if name == "dot_general" and "matmul" in self._ops:
             return [Value(self._dot(eqn, *arrays))]
-        first = eqn.invars[0] if eqn.invars else None
-        padded = None if first is None or isinstance(first, Literal) else prepared.padded.get(first)
-        if name == "conv_general_dilated" and "conv" in self._ops:
-            if any(var.aval.dtype not in _KERNEL_TYPES for var in eqn.invars):
-                return self.unchanged(eqn, inputs)
-            taps = (
-                None if isinstance(eqn.invars[1], Literal) else prepared.reversed.get(eqn.invars[1])
-            )
-            return [Value(self._conv(eqn, arrays[0], arrays[1], padded, taps))]
-        if name == "rev":
-            prepared.reversed[eqn.outvars[0]] = arrays[0], tuple(eqn.params["dimensions"])
-
-        if first is not None and eqn.outvars and "conv" in self._ops:
-            padding.note_zeros(eqn, prepared.zeros)
-            if (edges := padding.zero_edges(eqn, prepared.zeros)) is not None:
-                prepared.padded[eqn.outvars[0]] = padding.Padded(arrays[0], edges)
-            elif padded and (padded := padding.moved(eqn, padded)):
-                prepared.padded[eqn.outvars[0]] = padded
+        if "conv" in self._ops and (results := prepared.rewrite(eqn, arrays, self._conv_policy)):
+            return list(map(Value, results))
         if name == "remat2" and eqn.params["policy"] is not None:
             eqn = eqn.replace(params={**eqn.params, "policy": _AsForLax(eqn.params["policy"])})
         return super().equation(eqn, inputs, prepared)
@@ -107,30 +81,10 @@ class Accelerate(Walker):
         settings = self._matmul if precision is None else matmul.settings(precision)
         return matmul.multiply(function, lhs, rhs, *settings)
 
-    def _conv(
-        self,
-        eqn: Equation,
-        lhs: jax.Array,
-        rhs: jax.Array,
-        padded: padding.Padded | None,
-        unreversed: tuple[jax.Array, tuple[int, ...]] | None,
-    ) -> jax.Array:
-        params, policy = dict(eqn.params), self._policy
-        if (precision := self._own_precision(eqn)) is not None:
-            policy = dataclasses.replace(policy, arithmetic=mode.resolve(precision))
-
-        batch, channels, *spatial = params["dimension_numbers"].lhs_spec
-        undilated = all(step == 1 for step in params["lhs_dilation"])
-        if padded and undilated and padded.edges[batch] == padded.edges[channels] == (0, 0):
-            lhs, edges = padded.inner, [padded.edges[axis] for axis in spatial]
-            params["padding"] = [(a + c, b + d) for (a, b), (c, d) in zip(params["padding"], edges)]
-
-        run = general.from_lax_params
-        if unreversed and conv_gradients.is_input_gradient(eqn, unreversed[1]):
-            run, rhs = general.as_input_gradient, unreversed[0]
-        elif conv_gradients.is_filter_gradient(eqn):
-            run = general.as_filter_gradient
-        return run(lhs, rhs, params, eqn.outvars[0].aval, policy)
+    def _conv_policy(self, eqn: Equation) -> Policy:
+        if (precision := self._own_precision(eqn)) is None:
+            return self._policy
+        return dataclasses.replace(self._policy, arithmetic=mode.resolve(precision))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,8 +104,9 @@ def accelerate(
     """Runs `fn` with its attention, convolutions and matmuls sent through jaxplay.
 
     Attention is found by its dataflow, however it is written, and runs on the fused kernels. So do
-    convolutions, which take over a zero pad that precedes them. All three follow the math mode.
-    `fn` runs under `jit`, and takes its arguments as under `autocast`.
+    convolutions, which take over a pad before them, and a bias, an inference batch norm, a residual
+    and an activation after them. All three follow the math mode. `fn` runs under `jit`, and takes
+    its arguments as under `autocast`.
 
     To train, take the gradient of the accelerated function. Under `accelerate(grad(fn))` attention
     stays as it is.

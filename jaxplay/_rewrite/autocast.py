@@ -34,6 +34,7 @@ from jaxplay._rewrite.walker import (
     Asked,
     Value,
     Walker,
+    as_declared,
     bind,
     called_jaxpr,
     in_scope,
@@ -214,7 +215,8 @@ class Autocast(Walker):
         if eqn.primitive.name == "convert_element_type":
             return bind(eqn, *operands)
         others = [
-            lax.convert_element_type(value.array, var.aval.dtype)
+            # A convolution reads its residual in any type. What is per channel stays float32.
+            value.array if var.aval.ndim > 1 else as_declared(value, var.aval)
             for value, var in zip(inputs[2:], eqn.invars[2:])
         ]
         stays_wide = self.dtype == np.float16 and use != _Use.PRODUCT

@@ -28,7 +28,7 @@ class NamedArrays(Mapping[str, jax.Array]):
         return cls(**dict(zip(names, arrays)))
 
     @classmethod
-    def abstract(cls, names: Iterable[str], types: Iterable[Shaped]) -> Self:
+    def abstract(cls, names: Iterable[str], types: Iterable[Shaped | None]) -> Self:
         """For code that reads only shapes and types."""
         return cls.named(names, cast(Iterable[jax.Array], types))
 

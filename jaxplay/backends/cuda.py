@@ -20,13 +20,13 @@ from jaxplay._attention.settings import (
     mem_efficient_sdp_enabled,
     sdpa_kernel,
 )
-from jaxplay._conv.api import (
+from jaxplay._conv.cufft_plan_cache import cufft_plan_cache, cuFFTPlanCache
+from jaxplay._conv.params import (
     ConvParams,
     can_use_direct_conv,
     can_use_fft_conv,
     can_use_implicit_gemm_conv,
 )
-from jaxplay._conv.cufft_plan_cache import cufft_plan_cache, cuFFTPlanCache
 from jaxplay._conv.select import ConvBackend, conv_kernel
 from jaxplay._precision.cublas import cuBLASModule, matmul
 from jaxplay._runtime import device as _device

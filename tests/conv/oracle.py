@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 
 import jaxplay
@@ -12,7 +13,35 @@ def _per_axis(value, rank):
     return value if isinstance(value, tuple | list) else [value] * rank
 
 
-def exact(x, w, cotangent=None, *, padding=None, stride=1, dilation=1, groups=1):
+def _sigmoid(z):
+    return (1 + np.tanh(z / 2)) / 2
+
+
+# Each has its JAX function, its values and its slope.
+ACTIVATIONS = {
+    None: (None, lambda z: z, np.ones_like),
+    "relu": (jax.nn.relu, lambda z: np.maximum(z, 0), lambda z: z > 0),
+    "silu": (
+        jax.nn.silu,
+        lambda z: z * _sigmoid(z),
+        lambda z: _sigmoid(z) * (1 + z * _sigmoid(-z)),
+    ),
+    "tanh": (jax.nn.tanh, np.tanh, lambda z: 1 - np.tanh(z) ** 2),
+}
+
+
+def _sources(places, size, mode):
+    """The index that each place reads. With zeros it may lie outside the array."""
+    if mode == "circular":
+        return places % size
+    if mode == "reflect":
+        return size - 1 - abs(size - 1 - abs(places))
+    return np.clip(places, 0, size - 1) if mode == "replicate" else places
+
+
+def exact(
+    x, w, cotangent=None, *, padding=None, stride=1, dilation=1, groups=1, padding_mode="zeros"
+):
     """Returns the output and both gradients. `padding` is a pair per axis."""
     rank = w.ndim - 2
     padding = padding or [(0, 0)] * rank
@@ -29,7 +58,7 @@ def exact(x, w, cotangent=None, *, padding=None, stride=1, dilation=1, groups=1)
     for tap in itertools.product(*map(range, w.shape[:rank])):
         windows, sources = [], []
         for (size, _, (before, _), step, spacing), count, at in zip(axes, positions, tap):
-            source = np.arange(count) * step + at * spacing - before
+            source = _sources(np.arange(count) * step + at * spacing - before, size, padding_mode)
             (inside,) = np.nonzero((source >= 0) & (source < size))
             windows.append(inside)
             sources.append(source[inside])
@@ -40,7 +69,7 @@ def exact(x, w, cotangent=None, *, padding=None, stride=1, dilation=1, groups=1)
             matrix = w[tap][:, columns]
             y[into] += x[source] @ matrix
             if cotangent is not None:
-                dx[source] += dy[into] @ matrix.T
+                np.add.at(dx, source, dy[into] @ matrix.T)
                 dw[tap][:, columns] = x[source].reshape(-1, inputs).T @ dy[into].reshape(
                     -1, outputs
                 )
@@ -84,3 +113,39 @@ def check_contract(
         # float32 sums err by more than one rounding, so they are held to 18 bits.
         rounded = theirs * (1 + 2**-18) if ours.dtype == np.float32 else theirs.astype(ours.dtype)
         assert_as_accurate([ours], [truth], [rounded], [name], np.float32)
+
+
+def check_epilogue(
+    backend, x_shape, w_shape, dtype, activation, *, residual=False, result_dtype=None, **geometry
+):
+    """Holds the output to one rounding of the exact answer. The gradients may round the
+    preactivation and its gradient too, as plain code does."""
+    function, values, slope = ACTIVATIONS[activation]
+    x, w, bias = normal([x_shape, w_shape, w_shape[-1:]], dtype)
+    w = (w * np.prod(w_shape[:-1]) ** -0.5).astype(dtype)
+    shape, result_dtype = exact(x[:0], w, **geometry)[0].shape[1:], result_dtype or dtype
+    cotangent, skip = normal([(len(x), *shape)] * 2, dtype, seed=1)
+
+    def convolve(x, w, bias, skip=None):
+        options = {"preferred_element_type": result_dtype, "implementation": backend}
+        return jaxplay.conv(x, w, bias, activation=function, residual=skip, **geometry, **options)
+
+    def expected(factor, rounded):
+        z = exact(factor(x), factor(w), **geometry)[0] + bias.astype(np.float64)
+        z += skip.astype(np.float64) * residual
+        dz = rounded(cotangent.astype(np.float64) * slope(rounded(z)))
+        _, dx, dw = exact(factor(x), factor(w), factor(dz), **geometry)
+        return [values(z), dx, dw, dz.reshape(-1, shape[-1]).sum(0), dz][: 4 + residual]
+
+    def multiplied(array):
+        return as_tf32(array.astype(dtype)) if dtype == np.float32 else array
+
+    inputs = [x, w, bias, skip][: 3 + residual]
+    got = with_gradients(convolve, inputs, cotangent.astype(result_dtype))
+    assert [each.dtype for each in got] == [result_dtype] + [dtype] * len(inputs)
+    np.testing.assert_array_equal(jax.jit(convolve)(*inputs), got[0])
+    plain = expected(multiplied, lambda array: array.astype(dtype).astype(np.float64))
+    plain = [each.astype(ours.dtype) for each, ours in zip(plain, got)]
+    names = ["output", "input gradient", "filter gradient", "bias gradient", "residual gradient"]
+    wanted = expected(np.asarray, np.asarray)
+    assert_as_accurate(got, wanted, plain, names[: len(got)], np.float32)

@@ -1,10 +1,17 @@
-// The functions of C's math library, which NVRTC declares by itself, and two that count bits.
+// The functions of C's math library, which NVRTC declares by itself, and a few of CUDA's own.
 #pragma once
 
 #include "ptx/thread.cuh"
 
 DEVICE int set_bits(u64 bits) { return __popcll(bits); }
 DEVICE int leading_zeros(u64 bits) { return __clzll(bits); }
+
+// The cosine and the sine of an angle in half turns.
+DEVICE Vector<float, 2> unit_circle(float angle) {
+  Vector<float, 2> point;
+  sincospif(angle, point.at + 1, point.at);
+  return point;
+}
 
 // Rounds towards zero and saturates. A NaN gives 0.
 DEVICE int truncated(float x) { return __float2int_rz(x); }

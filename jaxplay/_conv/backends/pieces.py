@@ -15,7 +15,7 @@ from jaxplay._conv.operands import Operands, axis_of
 from jaxplay._conv.spec import Problem
 from jaxplay._runtime.integers import ceil_div
 
-Product = Callable[[Problem, Operands], jax.Array]
+Product = Callable[[Problem, Operands], list[jax.Array]]
 
 # Neighbouring groups share cache lines, so they are the last to be split.
 _GROUPS_PER_LINE = 64
@@ -46,7 +46,7 @@ def largest(problem: Problem, fits: Callable[[Problem], bool]) -> Sizes:
     return Sizes.of(problem)
 
 
-def run(product: Product, piece: Sizes, problem: Problem, x: Operands) -> jax.Array:
+def run(product: Product, piece: Sizes, problem: Problem, x: Operands) -> list[jax.Array]:
     """Loops over the first size that exceeds the piece's, and within that over the others."""
     sizes, rank = Sizes.of(problem), len(problem.axes)
     label = next((name for name, own, most in zip(sizes._fields, sizes, piece) if own > most), None)
@@ -63,22 +63,24 @@ def run(product: Product, piece: Sizes, problem: Problem, x: Operands) -> jax.Ar
         unit = x[name].shape[axis] // size
         return lax.dynamic_slice_in_dim(x[name], start * unit, count * unit, axis)
 
-    def add_piece(result: jax.Array, start: jax.Array | int, count: int) -> jax.Array:
+    def add_piece(results: list[jax.Array], start: jax.Array | int, count: int) -> list[jax.Array]:
         own = dataclasses.replace(_resized(problem, label, count), result_dtype=dtype)
         parts = Operands(**{name: part(name, start, count) for name in x})
         if result_axis is None:
-            return result + run(product, piece, own, parts.factors)
-        first = start * (result.shape[result_axis] // size)
-        values = run(product, piece, own, parts)
-        return lax.dynamic_update_slice_in_dim(result, values, first, result_axis)
+            own = dataclasses.replace(own, activation=None, saves_preactivation=False)
+            return [results[0] + run(product, piece, own, parts.factors)[0]]
+        first = start * (results[0].shape[result_axis] // size)
+        return [
+            lax.dynamic_update_slice_in_dim(result, values, first, result_axis)
+            for result, values in zip(results, run(product, piece, own, parts))
+        ]
 
-    result = jnp.zeros_like(x[x.names[0]], dtype, problem.shape(problem.role))
-    result = lax.fori_loop(0, size // step, lambda i, y: add_piece(y, i * step, step), result)
+    count = 1 + (problem.saves_preactivation and result_axis is not None)
+    results = [jnp.zeros_like(x[x.names[0]], dtype, problem.shape(problem.role))] * count
+    results = lax.fori_loop(0, size // step, lambda i, y: add_piece(y, i * step, step), results)
     if rest := size % step:
-        result = add_piece(result, size - rest, rest)
-    if result_axis is None:
-        result = epilogue.apply(result, x)
-    return result.astype(problem.result_dtype)
+        results = add_piece(results, size - rest, rest)
+    return epilogue.apply(problem, results[0], x) if result_axis is None else results
 
 
 def _resized(problem: Problem, name: str, size: int) -> Problem:

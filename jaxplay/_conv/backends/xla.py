@@ -9,20 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxplay._conv.backends import epilogue
+from jaxplay._conv import segments
+from jaxplay._conv.backends import epilogue, padding
 from jaxplay._conv.operands import Operands
-from jaxplay._conv.spec import Policy, Problem, Role
+from jaxplay._conv.spec import Axis, Policy, Problem, Role
 from jaxplay._precision.rounding import round_off_gpu, round_to
+from jaxplay._runtime.features import Pass, Support
 
 Forward = Callable[[Problem, Policy, jax.Array, jax.Array], jax.Array]
 
-SUPPORT = epilogue.SUPPORT
+SUPPORT = Support(dict.fromkeys(Pass, epilogue.FEATURES | {"padding_mode", "segment_ids"}))
+
+_MOST_UNROLLED_TAPS = 16
 
 
-def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
+def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     shape, (a, b) = problem.shape(problem.role), x.factors.values()
     if 0 in (*a.shape, *b.shape, *shape):
-        return epilogue.apply(jnp.zeros(shape, problem.result_dtype), x)
+        return epilogue.apply(problem, jnp.zeros(shape, problem.result_dtype), x)
 
     if (format := policy.arithmetic.format) and problem.dtype == np.float32:
         round_operand = round_off_gpu if format == "tf32" else round_to
@@ -35,6 +39,10 @@ def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
         if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
         else dtype
     )
+    if problem.is_segmented or is_one_step(problem):
+        first = segments.first_taps(problem, x["segment_ids"]) if problem.is_segmented else None
+        forward = functools.partial(_sum_over_taps, first)
+        return _solve(forward, wide, problem, policy, a, b, x.epilogue)
     return lax.platform_dependent(
         a,
         b,
@@ -54,20 +62,54 @@ def _solve(
     a: jax.Array,
     b: jax.Array,
     added: Operands,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Computes the product in `dtype`, by running `forward` or its transpose."""
     if jnp.issubdtype(dtype, jnp.inexact):
         a, b = a.astype(dtype), b.astype(dtype)
+
+    def padded(x: jax.Array, w: jax.Array) -> jax.Array:
+        return forward(padding.on_copy(problem), policy, padding.pad(problem, x), w)
+
     if problem.role == Role.OUTPUT:
-        return epilogue.apply(forward(problem, policy, a, b), added).astype(problem.result_dtype)
+        return epilogue.apply(problem, padded(a, b), added)
 
     def linear(unknown: jax.Array) -> jax.Array:
-        x, w = (unknown, a) if problem.role == Role.INPUT else (a, unknown)
-        return forward(problem, policy, x, w)
+        return padded(unknown, a) if problem.role == Role.INPUT else padded(a, unknown)
 
     unknown = jnp.zeros_like(a, shape=problem.shape(problem.role))
     # Inside a nested shard_map only a computed array has the type that the transpose expects.
-    return jax.linear_transpose(linear, unknown)(b * 1)[0].astype(problem.result_dtype)
+    return [jax.linear_transpose(linear, unknown)(b * 1)[0].astype(problem.result_dtype)]
+
+
+def is_one_step(problem: Problem) -> bool:
+    """Whether it is a decoding step: one window of a depthwise filter in one dimension."""
+    if len(problem.axes) != 1 or not problem.group_inputs == problem.group_outputs == 1:
+        return False
+    axis, is_float = problem.axes[0], jnp.issubdtype(problem.dtype, jnp.floating)
+    return is_float and axis == Axis(axis.taps, axis.taps, 1, (0, 0), 1)
+
+
+def _sum_over_taps(
+    first_taps: jax.Array | None, problem: Problem, policy: Policy, x: jax.Array, w: jax.Array
+) -> jax.Array:
+    """A depthwise filter in one dimension, as arithmetic that XLA can fuse with its neighbours."""
+    (axis,), taps = problem.axes, jnp.arange(len(w))
+
+    def in_segment(tap: jax.Array | int, products: jax.Array) -> jax.Array:
+        return (
+            products if first_taps is None else jnp.where(tap >= first_taps[..., None], products, 0)
+        )
+
+    if is_one_step(problem):
+        return in_segment(taps[None, :, None], x * w.swapaxes(0, 1)).sum(1, keepdims=True)
+    x = jnp.pad(x, [(0, 0), axis.padding, (0, 0)])
+
+    def term(tap: jax.Array | int, weights: jax.Array) -> jax.Array:
+        return in_segment(tap, lax.dynamic_slice_in_dim(x, tap, axis.positions, 1) * weights[None])
+
+    if len(w) <= _MOST_UNROLLED_TAPS:
+        return functools.reduce(jnp.add, map(term, range(len(w)), w))
+    return lax.scan(lambda y, own: (y + term(*own), None), term(0, w[0]), (taps[1:], w[1:]))[0]
 
 
 def _convolve(problem: Problem, policy: Policy, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Follows an array that was padded with zeros, so that a convolution can do the padding itself."""
+"""Follows an array that was padded, so that a convolution can do the padding itself."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ _KEEP_ZERO = {"convert_element_type", "broadcast_in_dim", "squeeze", "slice", "r
 class Padded(NamedTuple):
     inner: jax.Array
     edges: Edges
+    mode: str = "zeros"
 
 
 def _is_zero(var: Variable, zeros: set[Variable]) -> bool:
@@ -63,7 +64,8 @@ def moved(eqn: Equation, padded: Padded) -> Padded | None:
     name = eqn.primitive.name
     if name == "transpose":
         order = eqn.params["permutation"]
-        return Padded(lax.transpose(padded.inner, order), tuple(padded.edges[i] for i in order))
+        edges = [padded.edges[axis] for axis in order]
+        return Padded(lax.transpose(padded.inner, order), tuple(edges), padded.mode)
     plain_reshape = name == "reshape" and eqn.params["dimensions"] is None
     if not plain_reshape and name not in ("squeeze", "broadcast_in_dim"):
         return None
@@ -79,7 +81,7 @@ def moved(eqn: Equation, padded: Padded) -> Padded | None:
                 return None
             edges[same[0]] = pair
     shape = [size - sum(pair) for size, pair in zip(new, edges)]
-    return Padded(lax.reshape(padded.inner, shape), tuple(edges))
+    return Padded(lax.reshape(padded.inner, shape), tuple(edges), padded.mode)
 
 
 def _place(shape: Sequence[int], axis: int) -> tuple[int, int]:

@@ -8,6 +8,10 @@
 inline int set_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline int leading_zeros(u64 bits) { return bits ? __builtin_clzll(bits) : 64; }
 
+inline Vector<float, 2> unit_circle(float angle) {
+  return {float(cos(M_PI * angle)), float(sin(M_PI * angle))};
+}
+
 inline int truncated(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : int(x);
 }

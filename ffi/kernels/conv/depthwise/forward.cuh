@@ -19,7 +19,7 @@ struct Depthwise {
 
   struct Arguments {
     Global<Element> input, filter;
-    Epilogue epilogue;
+    Epilogue<Config> epilogue;
     Global<Result> output;
     Geometry geometry;
     FastDivmod vectors;  // Of channels, in one pixel of the result.
@@ -33,6 +33,9 @@ struct Depthwise {
   struct Storage {};
 
   using Sums = float[Config::height][Config::width][kChannels];
+
+  using Side = typename Epilogue<Config>::Side;
+  using Sides = PackedVector<Side, kChannels>[Config::height][Config::width];
 
   static DEVICE void add_slab(const Arguments& arguments, const typename Geometry::Tile& tile,
                               const typename Geometry::Slab& slab, int input_channel,
@@ -50,11 +53,48 @@ struct Depthwise {
                          });
   }
 
+  static DEVICE void finish(const Arguments& arguments, const typename Geometry::Tile& tile,
+                            int channel, const Sides& sides, Sums& sums) {
+    auto for_sums = [&](auto visit) {
+      UNROLL for (int i = 0; i < Config::height * Config::width; ++i) {
+        const int row = i / Config::width, column = i % Config::width;
+        UNROLL for (int c = 0; c < kChannels; ++c) {
+          visit(sums[row][column][c], c, sides[row][column][c]);
+        }
+      }
+    };
+    auto store = [&](int row, int column, Cursor<Result> place, bool exists) {
+      const auto rounded = PackedVector<Result, kChannels>::rounding(sums[row][column]);
+      if (exists) place.store(0, rounded);
+    };
+
+    const auto& epilogue = arguments.epilogue;
+    if (!epilogue.is_identity()) {
+      const auto own = epilogue.template for_channels<kChannels>(channel);
+      for_sums([&](float& sum, int c, float side) { own.add(sum, c, side); });
+      if constexpr (Epilogue<Config>::kSaves) {
+        arguments.geometry.for_results(epilogue.preactivation, tile, channel, store);
+      }
+      for_sums([&](float& sum, int c, float side) { own.activate(sum, c, side); });
+    }
+    arguments.geometry.for_results(arguments.output, tile, channel, store);
+  }
+
   static DEVICE void run(const Arguments& arguments) {
     const auto [number, vector] = grid_position<kThreads>(arguments.vectors);
     if (number >= arguments.tiles) return;
     const auto tile = arguments.geometry.tile(number);
     const int channel = vector * kChannels, source = arguments.copies.quotient(channel);
+
+    // The side operand's loads start first, so that they are in flight with the windows'.
+    Sides sides = {};
+    if constexpr (Epilogue<Config>::kHasSide) {
+      arguments.geometry.for_results(arguments.epilogue.side, tile, channel,
+                                     [&](int row, int column, Cursor<Side> place, bool exists) {
+                                       sides[row][column] =
+                                           PackedVector<Side, kChannels>::load(place, 0, exists);
+                                     });
+    }
 
     // y += x w, a slab of taps at a time.
     Sums sums = {};
@@ -72,18 +112,6 @@ struct Depthwise {
         }
       }
     }
-
-    if (!arguments.epilogue.is_identity()) {
-      const auto epilogue = arguments.epilogue.template for_channels<kChannels>(channel);
-      UNROLL for (int i = 0; i < Config::height * Config::width; ++i) {
-        float* sum = sums[i / Config::width][i % Config::width];
-        UNROLL for (int c = 0; c < kChannels; ++c) epilogue.apply(sum[c], c);
-      }
-    }
-    auto store = [&](int row, int column, Cursor<Result> place, bool exists) {
-      const auto rounded = PackedVector<Result, kChannels>::rounding(sums[row][column]);
-      if (exists) place.store(0, rounded);
-    };
-    arguments.geometry.for_results(arguments.output, tile, channel, store);
+    finish(arguments, tile, channel, sides, sums);
   }
 };

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "common/packed_vector.cuh"
+#include "conv/padding.cuh"
 
 // Where a tile stands on one axis.
 struct Place {
@@ -57,6 +58,9 @@ struct ThreadTile {
   using Values = PackedVector<Element, kChannels>;
 
   TileAxis<Config::phases> x, y, z;
+  // For packed segments, in one dimension: (image, result). A window's taps before this one lie in
+  // another segment. In the input gradient, those after it do.
+  Global<int> segment_edges;
   int read_channels, result_channels;
 
   struct Tile {
@@ -111,27 +115,43 @@ struct ThreadTile {
     }
   }
 
-  // Calls visit(row, column, tap_y, tap_x, values) for each result and tap. Padding is zeros.
+  // Calls visit(row, column, tap_y, tap_x, values) for each result and each tap in its segment.
   template <class Visit>
   DEVICE void for_windows(Global<Element> array, const Tile& tile, const Slab& slab, int channel,
                           Visit visit) const {
     constexpr int kStrideX = Config::stride_x, kStrideY = Config::stride_y;
-    const int slice = z.input(tile.z, slab.z), first = x.input(tile.x, slab.x);
+    constexpr int kMode = Config::padding_mode;
+    const int slice = padding_source<kMode>(z.input(tile.z, slab.z), z.size);
+    const int first = x.input(tile.x, slab.x);
+    int edges[kWidth];
+    UNROLL for (int column = 0; Config::segmented && column < kWidth; ++column) {
+      const int at = imin(x.result(tile.x, column), x.results - 1);
+      edges[column] = segment_edges.load(tile.image * x.results + at) - slab.x;
+    }
+    auto is_in_segment = [&](int column, int tap) {
+      if constexpr (!Config::segmented) return true;
+      return Config::segment_ends ? tap <= edges[column] : tap >= edges[column];
+    };
+
     const u32 first_line = (u32(tile.image) * z.size + slice) * y.size;
     const int point_bytes = x.dilation * read_channels * sizeof(Element);
     UNROLL for (int j = 0; j < (kHeight - 1) * kStrideY + kTapsY; ++j) {
-      const int at = y.input(tile.y, slab.y + j);
+      const int at = padding_source<kMode>(y.input(tile.y, slab.y + j), y.size);
       const bool exists = is_below(slice, z.size) && is_below(at, y.size);
       const int pixel = (first_line + at) * x.size + first;
       const Cursor line(array, i64(pixel) * read_channels + channel);
       UNROLL for (int i = 0; i < (kWidth - 1) * kStrideX + kTapsX; ++i) {
-        const bool inside = exists & is_below(first + i * x.dilation, x.size);  // && branches.
-        const Values values = Values::load(line.moved(i, point_bytes), 0, inside);
+        const int point = padding_source<kMode>(first + i * x.dilation, x.size);
+        const bool inside = exists & is_below(point, x.size);  // && branches.
+        const Cursor place = kMode == kZeros
+                                 ? line.moved(i, point_bytes)
+                                 : line.moved(point - first, read_channels * sizeof(Element));
+        const Values values = Values::load(place, 0, inside);
         UNROLL for (int row = 0; row < kHeight; ++row) {
           UNROLL for (int column = 0; column < kWidth; ++column) {
             const int tap_y = j - row * kStrideY, tap_x = i - column * kStrideX;
             if (is_below(tap_y, kTapsY) && is_below(tap_x, kTapsX) &&
-                has_tap(tile, slab, tap_y, tap_x)) {
+                has_tap(tile, slab, tap_y, tap_x) && is_in_segment(column, tap_x)) {
               visit(row, column, tap_y, tap_x, values);
             }
           }

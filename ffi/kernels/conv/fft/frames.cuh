@@ -16,14 +16,14 @@ struct FrameAxis {
 
 template <class Config>
 struct FrameCopy {
-  using Element = typename Config::Element;
+  using Element = typename Config::Result;  // Or that of an operand, on its way into the frames.
   static constexpr int kThreads = 256, kValues = 16, kResidentBlocks = 4;
   static constexpr int kChannels = Config::channels, kLength = kThreads * kValues / kChannels;
 
   struct Arguments {
     Global<Element> array;  // (image, pixel, channel)
     Global<float> frames;   // (image, channel, place)
-    Epilogue epilogue;
+    Epilogue<Config> epilogue;
     FrameAxis axes[3];  // From the innermost.
     FastDivmod channel_tiles, tiles;
     int channels, pixels, places;
@@ -108,11 +108,11 @@ struct FrameCopy {
       if constexpr (Config::into_frames) {
         arguments.frames.store(in_frames(first + index, channel), value);
       } else {
-        if (!arguments.epilogue.is_identity()) {
-          arguments.epilogue.template for_channels<1>(first_channel + channel).apply(value);
-        }
-        arguments.array.store(in_array(first + index, channel),
-                              PackedVector<Element, 1>::rounding(&value));
+        const auto& epilogue = arguments.epilogue;
+        const auto own =
+            epilogue.template for_channels<1>(first_channel + channel, !epilogue.is_identity());
+        const i64 place = in_array(first + index, channel);
+        epilogue.finish(own, &value, epilogue.template load_side<1>(place), arguments.array, place);
       }
     });
   }

@@ -12,7 +12,7 @@ template <class Config>
 struct HaloFilterGradient {
   using Element = typename Config::Element;
   using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units,
-                     Config::toeplitz>;
+                     Config::toeplitz, Config::padding_mode>;
   using Gradient = Halo<Element, 16, Config::whole_gradient_units, 1, Config::toeplitz>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;

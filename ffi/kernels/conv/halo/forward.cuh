@@ -23,7 +23,11 @@ struct HaloConvolution {
   using Element = typename Config::Element;
   using Result = typename Config::Result;
   using Input = Halo<Element, Config::unit_bytes, Config::whole_units, Config::thread_units,
-                     Config::toeplitz>;
+                     Config::toeplitz, Config::padding_mode>;
+  // A fused epilogue runs as the results are stored, where a thread has neighbouring channels of
+  // one pixel. Its sums must get there unrounded.
+  static constexpr bool kIsFused = Epilogue<Config>::kIsFused;
+  using Staged = Either<kIsFused, float, Result>;
   static constexpr int kThreads = Config::warps * kWarp, kResidentBlocks = Config::resident_blocks;
   static constexpr int kRowTiles = Config::row_tiles, kColumnTiles = Config::column_tiles;
   static constexpr int kColumns = 8 * kColumnTiles;
@@ -33,7 +37,7 @@ struct HaloConvolution {
   struct Arguments {
     Input input;
     Global<Element> filter;  // (group, warp's columns, pass, step, column tile, lane, two words)
-    Epilogue epilogue;
+    Epilogue<Config> epilogue;
     Global<Result> output;
     Extents boxes, box, slabs, fold;
     FastDivmod column_blocks, group_blocks;
@@ -82,15 +86,14 @@ struct HaloConvolution {
     }
   };
 
-  static DEVICE void apply_epilogue(const Arguments& arguments, const Work& work, int group,
-                                    Sums& sums) {
+  static DEVICE void add_bias(const Arguments& arguments, const Work& work, int group, Sums& sums) {
     const int first = work.first_column + work.column + sums[0].first_column();
     UNROLL for (int i = 0; i < sums[0].kSize; ++i) {
       int column = first + sums[0].column_step(i);
       const int channel =
           group * arguments.group_results.value + arguments.group_results.divmod(column);
       const auto epilogue = arguments.epilogue.template for_channels<1>(channel);
-      UNROLL for (int m = 0; m < kRowTiles; ++m) epilogue.apply(sums[m][i]);
+      UNROLL for (int m = 0; m < kRowTiles; ++m) epilogue.add(sums[m][i], 0);
     }
   }
 
@@ -185,13 +188,13 @@ struct HaloConvolution {
       UNROLL for (int i = 0; i < sums[m].kSize; i += 2) {
         const int row = work.row + 16 * m + sums[m].row(sums[m].half(i));
         const int place = first + sums[m].column_step(i) * (Config::toeplitz ? 8 : 1);
-        const u32 address = start + row * arguments.staged_bytes + place * sizeof(Result);
+        const u32 address = start + row * arguments.staged_bytes + place * sizeof(Staged);
         const float* pair = sums[m].values + i;
         if constexpr (Config::toeplitz) {
-          store_shared(address, PackedVector<Result, 1>::rounding(pair));
-          store_shared(address + 8 * sizeof(Result), PackedVector<Result, 1>::rounding(pair + 1));
+          store_shared(address, PackedVector<Staged, 1>::rounding(pair));
+          store_shared(address + 8 * sizeof(Staged), PackedVector<Staged, 1>::rounding(pair + 1));
         } else {
-          store_shared(address, PackedVector<Result, 2>::rounding(pair));
+          store_shared(address, PackedVector<Staged, 2>::rounding(pair));
         }
       }
     }
@@ -200,10 +203,10 @@ struct HaloConvolution {
   // A thread keeps to one vector of channels. It loads those of several rows before it waits for
   // any.
   static DEVICE void store(const Arguments& arguments, const Work& work) {
-    using Values = PackedVector<Result, Config::stored_vector>;
-    constexpr int kAtOnce = 4;
+    constexpr int kVector = Config::stored_vector, kAtOnce = kIsFused ? 2 : 4;
+    using Values = PackedVector<Staged, kVector>;
     int row = thread_index();
-    const int place = arguments.staged_vectors.divmod(row) * Config::stored_vector;
+    const int place = arguments.staged_vectors.divmod(row) * kVector;
     const int step = arguments.staged_vectors.quotient(kThreads);
     const int group_in_block =
         Config::toeplitz ? place % 8 : arguments.column_warps.quotient(place / kColumns);
@@ -217,22 +220,40 @@ struct HaloConvolution {
     if (row >= step || group >= groups || column >= arguments.fold.volume()) return;
 
     const Point fold = arguments.fold.point(column);
-    const int pixel_bytes = groups * group_results * sizeof(Result);
-    const Cursor first =
-        Cursor(arguments.output, channel).moved(pixel_at(arguments, 0, fold), pixel_bytes);
+    const int channels = groups * group_results, pixel_bytes = channels * sizeof(Result);
+    const int fold_pixel = pixel_at(arguments, 0, fold);
+    const Cursor first = Cursor(arguments.output, channel).moved(fold_pixel, pixel_bytes);
+    auto index = [&](const Destination& to) {
+      return i64(to.pixel + fold_pixel) * channels + channel;
+    };
+    const auto& epilogue = arguments.epilogue;
+    const auto own = epilogue.template for_channels<kVector>(channel, kIsFused);
+
     const int rows = arguments.box.volume();
     NO_UNROLL for (; row < rows; row += kAtOnce * step) {
       Destination to[kAtOnce];
       Values values[kAtOnce];
+      PackedVector<typename Config::Side, kVector> sides[kAtOnce];
+      bool fits[kAtOnce];
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
         const u32 staged = shared_start() + imin(row + i * step, rows - 1) * arguments.staged_bytes;
         to[i] = load_shared<Destination>(staged);
-        values[i] = load_shared<Values>(staged + sizeof(Destination) + place * sizeof(Result));
+        values[i] = load_shared<Values>(staged + sizeof(Destination) + place * sizeof(Staged));
       }
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        bool fits = row + i * step < rows;
-        UNROLL for (int axis = 0; axis < 3; ++axis) fits &= fold.at[axis] < to[i].room.at[axis];
-        if (fits) first.moved(to[i].pixel, pixel_bytes).store(0, values[i]);
+        fits[i] = row + i * step < rows;
+        UNROLL for (int axis = 0; axis < 3; ++axis) fits[i] &= fold.at[axis] < to[i].room.at[axis];
+        sides[i] = epilogue.template load_side<kVector>(index(to[i]), fits[i]);
+      }
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        if (!fits[i]) continue;
+        if constexpr (kIsFused) {
+          float sums[kVector];
+          UNROLL for (int c = 0; c < kVector; ++c) sums[c] = values[i][c];
+          epilogue.finish(own, sums, sides[i], arguments.output, index(to[i]));
+        } else {
+          first.moved(to[i].pixel, pixel_bytes).store(0, values[i]);
+        }
       }
     }
   }
@@ -244,7 +265,7 @@ struct HaloConvolution {
 
     Sums sums;
     multiply(arguments, work, group, sums);
-    if (!arguments.epilogue.is_identity()) apply_epilogue(arguments, work, group, sums);
+    if (!kIsFused && !arguments.epilogue.is_identity()) add_bias(arguments, work, group, sums);
     stage(arguments, work, sums);
     sync_block();  // Threads store results that other warps staged.
     store(arguments, work);

@@ -14,6 +14,7 @@
 
 #include "common/packed_vector.cuh"
 #include "common/tf32.cuh"
+#include "conv/padding.cuh"
 
 // Three axes, from the innermost.
 struct Point {
@@ -58,7 +59,8 @@ struct Region {
 
 // With WHOLE_UNITS, a group's channels fill whole units, which cp.async can then copy. A thread
 // loads THREAD_UNITS neighbouring units of one group.
-template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, int THREAD_UNITS, bool TOEPLITZ>
+template <class Element, int UNIT_BYTES, bool WHOLE_UNITS, int THREAD_UNITS, bool TOEPLITZ,
+          int PADDING_MODE = kZeros>
 struct Halo {
   static constexpr int kUnitBytes = UNIT_BYTES, kUnitWords = UNIT_BYTES / 4;
   static constexpr int kUnitElements = UNIT_BYTES / sizeof(Element);
@@ -100,7 +102,7 @@ struct Halo {
     return unit_offset(index / kUnitWords) + index % kUnitWords * 4;
   }
 
-  // The block starts loading. What lies outside the array becomes zeros.
+  // The block starts loading. What lies outside the array follows the padding mode.
   template <int THREADS>
   DEVICE void load(u32 start, const Region& region) const {
     Point origin;
@@ -129,7 +131,11 @@ struct Halo {
   }
 
   DEVICE Source source(int image, const Point& origin, Point pixel) const {
-    UNROLL for (int i = 0; i < 3; ++i) pixel.at[i] = origin.at[i] + pixel.at[i] * axes[i].step;
+    UNROLL for (int i = 0; i < 3; ++i) {
+      pixel.at[i] = origin.at[i] + pixel.at[i] * axes[i].step;
+      // A Toeplitz unit spans eight columns, each of which has its own source.
+      if (!TOEPLITZ || i > 0) pixel.at[i] = padding_source<PADDING_MODE>(pixel.at[i], axes[i].size);
+    }
     const auto [x, y, z] = pixel.at;
     const u32 number = ((u32(image) * axes[2].size + z) * axes[1].size + y) * axes[0].size + x;
     return {int(number), x, is_below(y, axes[1].size) && is_below(z, axes[2].size)};
@@ -197,8 +203,10 @@ struct Halo {
       const Cursor first(array, i64(from.pixel) * groups + region.group);
       PackedVector<Element, 8> square[8];
       UNROLL for (int i = 0; i < 8; ++i) {
-        const bool exists = from.line_exists && is_below(from.column + i, axes[0].size);
-        square[i] = PackedVector<Element, 8>::load(first.moved(i, 2 * groups), 0, exists);
+        const int column = padding_source<PADDING_MODE>(from.column + i, axes[0].size);
+        const bool exists = from.line_exists && is_below(column, axes[0].size);
+        const Cursor place = first.moved(column - from.column, 2 * groups);
+        square[i] = PackedVector<Element, 8>::load(place, 0, exists);
       }
       const u32 address = start + offset(pixel, 0);
       UNROLL for (int channel = 0; channel < 8; ++channel) {

@@ -9,11 +9,13 @@
 #include "common/warp_specialisation.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
+#include "conv/implicit_gemm/side_operand.cuh"
 #include "conv/implicit_gemm/windows.cuh"
 
 template <class Config>
 struct ImplicitGemm {
   using Element = typename Config::Element;
+  using Result = typename Config::Result;
   static constexpr int kRank = Config::rank, kStages = Config::stages, kBlocks = Config::blocks;
   static constexpr int kPixels = 2 * kBlocks * 64, kChannels = Config::channels;
   static constexpr bool kTransposed = Config::transposed;
@@ -26,9 +28,9 @@ struct ImplicitGemm {
   struct Arguments {
     TensorMap input;   // im2col.
     TensorMap filter;  // Axes: outputs, inputs, taps, as the forward sees them.
-    TensorMap output_tiles;
-    Global<u8> output;
-    Epilogue epilogue;
+    TensorMap output_tiles[1 + Epilogue<Config>::kSaves];  // The second is the preactivation's.
+    Global<Result> output;
+    Epilogue<Config> epilogue;
     Windows<kRank> windows;
     Placement<kRank> filter_taps, output_pixels;
     FastDivmod channel_tiles, group_tiles;
@@ -39,6 +41,12 @@ struct ImplicitGemm {
 
   using InputTile = Tile<kPixels, kPanel>;
   using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
+
+  using Sums = Fragment<kChannels>[kBlocks];
+  using Side = SideFragment<typename Config::Side, kChannels>;
+  // The side operand loads during the mainloop, if that leaves 40 of a consumer's 232 registers.
+  static constexpr bool kHasSide = Epilogue<Config>::kHasSide;
+  static constexpr bool kPrefetches = kBlocks * (kChannels / 2 + Side::kRegisters) <= 192;
 
   struct Storage {
     InputTile inputs[kStages];
@@ -102,34 +110,70 @@ struct ImplicitGemm {
     Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
     int next_panel = 0;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
-      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter);
-
       int pixel_tile = tile;
       const int channel = arguments.channel_tiles.divmod(pixel_tile) * kChannels;
-      if (!arguments.epilogue.is_identity()) apply_epilogue(arguments, mainloop.sums, channel);
-      UNROLL for (int i = 0; i < kBlocks; ++i) {
-        const int pixel = pixel_tile * kPixels + first_row + 64 * i + warp % 4 * 16;
-        if constexpr (Config::float32_output) {
-          store_float32(arguments, mainloop.sums[i], pixel, channel);
-        } else if constexpr (Config::scattered) {
-          scatter(arguments, shared.staging[warp].panels[0], mainloop.sums[i], pixel, channel);
-        } else {
-          shared.staging[warp].template send<Element>(
-              mainloop.sums[i], next_panel, [&](u32 from, int column) {
-                tma_store(arguments.output_tiles, from, channel + column, pixel, 0, 0);
-              });
+      const int first_pixel = pixel_tile * kPixels + first_row + warp % 4 * 16;
+      auto store = [&](Global<Result> output, const TensorMap& tiles) {
+        UNROLL for (int i = 0; i < kBlocks; ++i) {
+          const int pixel = first_pixel + 64 * i;
+          auto& staging = shared.staging[warp];
+          if constexpr (is_same<Result, float>) {
+            store_float32(arguments, output, mainloop.sums[i], pixel, channel);
+          } else if constexpr (Config::scattered) {
+            scatter(arguments, output, staging.panels[0], mainloop.sums[i], pixel, channel);
+          } else {
+            staging.template send<Element>(mainloop.sums[i], next_panel, [&](u32 from, int column) {
+              tma_store(tiles, from, channel + column, pixel, 0, 0);
+            });
+          }
         }
+      };
+
+      Side sides[kBlocks] = {};
+      if constexpr (kHasSide && kPrefetches) load_sides(arguments, sides, first_pixel, channel);
+      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter);
+      if constexpr (kHasSide && !kPrefetches) load_sides(arguments, sides, first_pixel, channel);
+      UNROLL for (int i = 0; kHasSide && i < kBlocks; ++i) sides[i].arrange();
+
+      auto for_sums = [&](auto visit) {
+        visit_sums(arguments, mainloop.sums, sides, channel, visit);
+      };
+      if constexpr (Epilogue<Config>::kSaves) {
+        for_sums([](auto& pair, float& sum, int c, float side) { pair.add(sum, c, side); });
+        store(arguments.epilogue.preactivation, arguments.output_tiles[1]);
+        for_sums([](auto& pair, float& sum, int c, float side) { pair.activate(sum, c, side); });
+      } else if (!arguments.epilogue.is_identity()) {
+        for_sums([](auto& pair, float& sum, int c, float side) {
+          pair.add(sum, c, side);
+          pair.activate(sum, c, side);
+        });
       }
+      store(arguments.output, arguments.output_tiles[0]);
     }
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }
 
-  static DEVICE void apply_epilogue(const Arguments& arguments,
-                                    Fragment<kChannels> (&sums)[kBlocks], int channel) {
+  static DEVICE void load_sides(const Arguments& arguments, Side (&sides)[kBlocks], int first_pixel,
+                                int channel) {
+    UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int pixel = first_pixel + 64 * (i / 2) + Fragment<kChannels>::row(i % 2);
+      const int width = pixel < arguments.pixels ? arguments.outputs - channel : 0;
+      const i64 row =
+          Config::scattered ? output_row(arguments, pixel) : i64(pixel) * arguments.outputs;
+      sides[i / 2].load_row(i % 2, arguments.epilogue.side, row + channel, width);
+    }
+  }
+
+  // Calls visit(the epilogue of a pair of channels, sum, its channel in the pair, side operand).
+  template <class Visit>
+  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums,
+                                const Side (&sides)[kBlocks], int channel, Visit visit) {
     UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
       const int own = channel + sums[0].first_column() + sums[0].column_step(i);
       const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
-      UNROLL for (int j = 0; j < 4 * kBlocks; ++j) pair.apply(sums[j / 4][i + j % 4], j % 2);
+      UNROLL for (int j = 0; j < 4 * kBlocks; ++j) {
+        visit(pair, sums[j / 4][i + j % 4], j % 2, sides[j / 4][i + j % 4]);
+      }
     }
   }
 
@@ -138,9 +182,8 @@ struct ImplicitGemm {
            arguments.outputs;
   }
 
-  static DEVICE void store_float32(const Arguments& arguments, const Fragment<kChannels>& sums,
-                                   int first_pixel, int channel) {
-    const Global<float> output{reinterpret_cast<float*>(arguments.output.data)};
+  static DEVICE void store_float32(const Arguments& arguments, Global<float> output,
+                                   const Fragment<kChannels>& sums, int first_pixel, int channel) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int pixel = first_pixel + sums.row(half);
       if (pixel >= arguments.pixels) continue;
@@ -151,8 +194,9 @@ struct ImplicitGemm {
 
   // A phase's pixels lie apart, which rules out a TMA store. The detour through shared memory
   // still gives each lane 16 contiguous bytes and each row a whole line.
-  static DEVICE void scatter(const Arguments& arguments, Tile<16, kPanel>& panel,
-                             const Fragment<kChannels>& sums, int first_pixel, int channel) {
+  static DEVICE void scatter(const Arguments& arguments, Global<Result> output,
+                             Tile<16, kPanel>& panel, const Fragment<kChannels>& sums,
+                             int first_pixel, int channel) {
     const int first_row = lane_index() / 8, part = lane_index() % 8 * 8;
     i64 rows[4];
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -166,7 +210,7 @@ struct ImplicitGemm {
       UNROLL for (int i = 0; i < 4; ++i) {
         const auto eight = load_shared<Vector<u32, 4>>(panel.chunk(first_row + 4 * i, part));
         if (rows[i] >= 0 && channel + column + part < arguments.outputs) {
-          arguments.output.store((rows[i] + column) * 2, eight);
+          output.store(rows[i] + column, eight);
         }
       }
     }

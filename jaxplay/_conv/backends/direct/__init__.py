@@ -5,16 +5,17 @@ It has two families of kernels. `depthwise` does plain arithmetic, and `halo` us
 
 import jax
 
-from jaxplay._conv import limits
-from jaxplay._conv.backends import epilogue
+from jaxplay._conv import limits, segments
+from jaxplay._conv.backends import epilogue, padding
 from jaxplay._conv.backends.direct import depthwise, folding, halo
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.device import why_not_ampere
 from jaxplay._runtime.extension import register_target
+from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.plan import LaunchPlan
 
-SUPPORT = epilogue.SUPPORT
+SUPPORT = Support(dict.fromkeys(Pass, epilogue.FEATURES | {"padding_mode", "segment_ids"}))
 why_not_on = why_not_ampere
 
 _TARGETS = {
@@ -25,6 +26,8 @@ _TARGETS = {
 
 
 def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
+    if problem.is_segmented:
+        return False
     if not depthwise.can_run(problem) or folding.is_toeplitz(problem):
         return True
     if limits.needs_true_float32(problem, policy) or limits.prefers_true_float32(problem, policy):
@@ -38,18 +41,22 @@ def why_not(problem: Problem, policy: Policy) -> list[str]:
     return limits.why_not_tensor_cores(problem, policy) + folding.why_not_foldable(problem)
 
 
-def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
+def pads_in_place(problem: Problem, policy: Policy) -> bool:
+    return padding.is_by_index(problem)
+
+
+def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     assert policy.device is not None
     plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
-    factors = {name: plan.operand(array) for name, array in x.factors.items()}
-    result = plan.result(problem.shape(problem.role), problem.result_dtype)
+    buffers = {name: plan.operand(array) for name, array in x.factors.items()}
+    if problem.is_segmented:
+        edges = segments.steps_after if problem.role == Role.INPUT else segments.first_taps
+        buffers["segment_edges"] = plan.operand(edges(problem, x["segment_ids"]))
     family = halo if uses_tensor_cores(problem, policy) else depthwise
     if problem.role == Role.FILTER:
-        family.plan_filter_gradient(
-            plan, target, problem, factors["input"], factors["output"], result
-        )
-    else:
-        data = factors["output" if problem.role == Role.INPUT else "input"]
-        added = epilogue.for_kernels(plan, x)
-        family.plan_convolution(plan, target, problem, data, factors["filter"], result, added)
-    return plan.call(target, result)[0]
+        result = plan.result(problem.shape(problem.role), problem.result_dtype)
+        family.plan_filter_gradient(plan, target, problem, buffers, result)
+        return plan.call(target, result)
+    own = epilogue.Epilogue(plan, problem, x)
+    family.plan_convolution(plan, target, problem, buffers, own)
+    return plan.call(target, *own.results)

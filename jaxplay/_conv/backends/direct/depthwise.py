@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from jaxplay._conv import windows
-from jaxplay._conv.backends import partials
+from jaxplay._conv.backends import padding, partials
+from jaxplay._conv.backends.epilogue import Epilogue, EpilogueConfig
 from jaxplay._conv.spec import Axis, Problem, Role
 from jaxplay._conv.windows import WindowAxis
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
@@ -52,12 +53,15 @@ class _TileConfig:
     stride_x: int
     phases: int
     ragged: bool  # Some slab has fewer taps than the tile has room for.
+    padding_mode: int
+    segmented: bool
+    segment_ends: bool  # The segments' edges are each window's last tap, and not its first.
 
 
 @dataclasses.dataclass(frozen=True)
 class _ForwardConfig:
     thread_tile: _TileConfig
-    Result: np.dtype
+    epilogue: EpilogueConfig
     one_slab: bool
 
 
@@ -151,28 +155,27 @@ class _Geometry:
             stride_x=self.x.stride if self.tile.width > 1 else 1,
             phases=self.phases,
             ragged=any(w.taps % taps for a, taps in zip(self.axes, self.slab) for w in a.phases),
+            padding_mode=padding.mode_number(self.problem),
+            segmented=self.problem.is_segmented,
+            segment_ends=self.problem.is_segmented and self.problem.role == Role.INPUT,
         )
 
-    def arguments(self, read: Buffer, results: Buffer) -> Struct:
+    def arguments(self, read: Buffer, results: Buffer, segment_edges: Buffer | None) -> Struct:
         return {
             **{
                 name: axis.arguments(length, self.phases)
                 for name, axis, length in zip("xyz", self.axes[::-1], self.lengths[::-1])
             },
+            "segment_edges": segment_edges,
             "read_channels": read.shape[-1],
             "result_channels": results.shape[-1],
         }
 
 
 def plan_convolution(
-    plan: LaunchPlan,
-    symbol: str,
-    problem: Problem,
-    data: Buffer,
-    filter: Buffer,
-    result: Buffer,
-    epilogue: Struct,
+    plan: LaunchPlan, symbol: str, problem: Problem, buffers: dict[str, Buffer], epilogue: Epilogue
 ) -> None:
+    data, result = buffers["output" if problem.role == Role.INPUT else "input"], epilogue.output
     geometry = _Geometry(problem, plan.device)
     if any(
         sum(window.positions for window in axis.phases) < axis.results for axis in geometry.axes
@@ -184,13 +187,13 @@ def plan_convolution(
     summed = data.shape[-1] // problem.groups
     vectors = result.shape[-1] // geometry.tile.channels
     one_slab = summed * math.prod(geometry.slabs) == 1
-    config = _ForwardConfig(geometry.config(), result.dtype, one_slab)
+    config = _ForwardConfig(geometry.config(), epilogue.config, one_slab)
     arguments: Struct = {
         "input": data,
-        "filter": filter,
-        "epilogue": epilogue,
+        "filter": buffers["filter"],
+        "epilogue": epilogue.arguments,
         "output": result,
-        "geometry": geometry.arguments(data, result),
+        "geometry": geometry.arguments(data, result, buffers.get("segment_edges")),
         "vectors": fast_divmod(vectors),
         "copies": fast_divmod(result.shape[-1] // problem.groups),
         "summed": summed,
@@ -216,8 +219,9 @@ def _block_vectors(vectors: int, vector_bytes: int) -> int:
 
 
 def plan_filter_gradient(
-    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
+    plan: LaunchPlan, symbol: str, problem: Problem, buffers: dict[str, Buffer], result: Buffer
 ) -> None:
+    data, gradient = buffers["input"], buffers["output"]
     geometry = _Geometry(problem, plan.device)
     tile = geometry.tile
     vectors = problem.outputs // tile.channels
@@ -233,7 +237,7 @@ def plan_filter_gradient(
         "output_gradient": gradient,
         "partials": sums,
         "split_stride": np.int64(sums.shape[-1]),
-        "geometry": geometry.arguments(data, gradient),
+        "geometry": geometry.arguments(data, gradient, buffers.get("segment_edges")),
         **{f"slabs_{name}": fast_divmod(n) for name, n in zip("xyz", geometry.slabs[::-1])},
         "channel_blocks": fast_divmod(channel_blocks),
         "block_vectors": fast_divmod(block_vectors),

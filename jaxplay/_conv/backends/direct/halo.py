@@ -5,10 +5,11 @@ import math
 
 import numpy as np
 
-from jaxplay._conv.backends import partials
+from jaxplay._conv.backends import padding, partials
 from jaxplay._conv.backends.direct import folding, halo_tiles
 from jaxplay._conv.backends.direct.halo_layout import extents
 from jaxplay._conv.backends.direct.halo_tiles import Tiling
+from jaxplay._conv.backends.epilogue import Epilogue, EpilogueConfig
 from jaxplay._conv.spec import Problem, Role
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
 from jaxplay._runtime.integers import ceil_div
@@ -27,6 +28,7 @@ class _HaloConfig:
     whole_units: bool
     thread_units: int
     toeplitz: bool
+    padding_mode: int
     warps: int
     row_tiles: int
     column_tiles: int
@@ -36,7 +38,7 @@ class _HaloConfig:
 @dataclasses.dataclass(frozen=True)
 class _ForwardConfig:
     halo: _HaloConfig
-    Result: np.dtype
+    epilogue: EpilogueConfig
     stored_vector: int  # The channels that a thread stores at once.
     one_pass: bool
 
@@ -61,6 +63,7 @@ def _config(tiling: Tiling) -> _HaloConfig:
         whole_units=matrices.whole_units,
         thread_units=tiling.halo.thread_units,
         toeplitz=matrices.toeplitz,
+        padding_mode=padding.mode_number(matrices.problem),
         warps=matrices.warps,
         row_tiles=tiling.row_tiles,
         column_tiles=matrices.column_tiles,
@@ -122,24 +125,20 @@ def _pack(plan: LaunchPlan, tiling: Tiling, filter: Buffer) -> Buffer:
 
 
 def plan_convolution(
-    plan: LaunchPlan,
-    symbol: str,
-    problem: Problem,
-    data: Buffer,
-    filter: Buffer,
-    result: Buffer,
-    epilogue: Struct,
+    plan: LaunchPlan, symbol: str, problem: Problem, buffers: dict[str, Buffer], epilogue: Epilogue
 ) -> None:
+    data, result = buffers["output" if problem.role == Role.INPUT else "input"], epilogue.output
     tiling = halo_tiles.for_convolution(problem, plan.device)
     matrices, halo, width = tiling.matrices, tiling.halo, result.dtype.itemsize
     staged = matrices.group_warps * matrices.block_columns
     vector = 16 // width if matrices.toeplitz else math.gcd(16 // width, matrices.written)
-    staged_bytes = (16 + staged * width) | 16  # An odd count of chunks spreads over the banks.
+    # An odd count of chunks spreads over the banks.
+    staged_bytes = (16 + staged * (4 if problem.is_fused else width)) | 16
     table_start = max(halo.bytes, tiling.rows * staged_bytes)
     arguments: Struct = {
         "input": halo.arguments(data, problem.groups),
-        "filter": _pack(plan, tiling, filter),
-        "epilogue": epilogue,
+        "filter": _pack(plan, tiling, buffers["filter"]),
+        "epilogue": epilogue.arguments,
         "output": result,
         "boxes": extents(tiling.boxes),
         "box": extents(halo.box),
@@ -161,7 +160,7 @@ def plan_convolution(
         symbol,
         "conv/halo/forward.cuh",
         "HaloConvolution",
-        _ForwardConfig(_config(tiling), result.dtype, vector, one_pass=tiling.passes == 1),
+        _ForwardConfig(_config(tiling), epilogue.config, vector, one_pass=tiling.passes == 1),
         32 * matrices.warps,
         0,
     )
@@ -171,8 +170,9 @@ def plan_convolution(
 
 
 def plan_filter_gradient(
-    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
+    plan: LaunchPlan, symbol: str, problem: Problem, buffers: dict[str, Buffer], result: Buffer
 ) -> None:
+    data, gradient = buffers["input"], buffers["output"]
     tiling = halo_tiles.for_filter_gradient(problem, plan.device)
     matrices, halo = tiling.matrices, tiling.halo
     splits, blocks = halo_tiles.filter_gradient_splits(tiling, plan.device)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._conv import limits
@@ -19,11 +18,12 @@ from jaxplay._conv.windows import windows_of
 from jaxplay._runtime.arguments import Buffer, Struct, TensorMap, fast_divmod
 from jaxplay._runtime.device import why_not_hopper
 from jaxplay._runtime.extension import register_target
+from jaxplay._runtime.features import Pass, Support
 from jaxplay._runtime.integers import ceil_div, round_up
 from jaxplay._runtime.kernel import Kernel
 from jaxplay._runtime.plan import LaunchPlan
 
-SUPPORT = epilogue.SUPPORT
+SUPPORT = Support(dict.fromkeys(Pass, epilogue.FEATURES | {"padding_mode"}))
 why_not_on = why_not_hopper
 
 _TARGETS = {
@@ -40,7 +40,7 @@ class GemmConfig:
     tiles: tiling.GemmTiles
     transposed: bool  # The filter's rows are the result's channels.
     scattered: bool  # The pixels of a tile are not neighbours in the result.
-    float32_output: bool
+    epilogue: epilogue.EpilogueConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,12 @@ def why_not(problem: Problem, policy: Policy) -> list[str]:
     return reasons + im2col.why_not_im2col(problem)
 
 
-def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
+def pads_in_place(problem: Problem, policy: Policy) -> bool:
+    """TMA can only fill in zeros."""
+    return False
+
+
+def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     assert policy.device is not None
     padded, plan = _with_whole_rows(problem), LaunchPlan(policy.device)
     arrays = {
@@ -71,21 +76,21 @@ def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
         # TF32 wgmma sums along rows only.
         arrays[Role.FILTER] = swap_channels(arrays[Role.FILTER], problem.groups)
     factors = {role: plan.operand(array) for role, array in arrays.items()}
-    result = plan.result(padded.shape(problem.role), problem.result_dtype)
     if problem.role == Role.FILTER:
-        _plan_filter_gradient(plan, padded, factors[Role.INPUT], factors[Role.OUTPUT], result)
+        results = [plan.result(padded.shape(problem.role), problem.result_dtype)]
+        _plan_filter_gradient(plan, padded, factors[Role.INPUT], factors[Role.OUTPUT], results[0])
     else:
         data = factors[Role.OUTPUT if problem.role == Role.INPUT else Role.INPUT]
-        if "bias" in x:
-            x = x.replace(bias=_padded_bias(x["bias"], padded))
-        _plan_gemm(plan, padded, data, factors[Role.FILTER], result, epilogue.for_kernels(plan, x))
-    (array,) = plan.call(_TARGETS[problem.role], result)
-    return _resize_channels(array, problem.role, padded, problem)
-
-
-def _padded_bias(bias: jax.Array, padded: Problem) -> jax.Array:
-    bias = bias.reshape(padded.groups, -1)
-    return jnp.pad(bias, [(0, 0), (0, padded.group_outputs - bias.shape[1])])
+        wide = jax.tree.map(
+            lambda a: _resize_channels(a, problem.role, problem, padded), x.epilogue
+        )
+        added = epilogue.Epilogue(plan, padded, wide)
+        _plan_gemm(plan, padded, data, factors[Role.FILTER], added)
+        results = added.results
+    return [
+        _resize_channels(array, problem.role, padded, problem)
+        for array in plan.call(_TARGETS[problem.role], *results)
+    ]
 
 
 def _with_whole_rows(problem: Problem) -> Problem:
@@ -99,17 +104,17 @@ def _with_whole_rows(problem: Problem) -> Problem:
 
 
 def _resize_channels(array: jax.Array, role: Role, old: Problem, new: Problem) -> jax.Array:
-    """Pads or crops the channels of each group."""
+    """Pads or crops the channels of each group. The array may have only the role's last axis."""
     if old.shape(role) == new.shape(role):
         return array
 
     def grouped(problem: Problem) -> tuple[int, ...]:
-        *leading, channels = problem.shape(role)
+        *leading, channels = problem.shape(role)[-array.ndim :]
         return (*leading, problem.groups, channels // problem.groups)
 
     edges = [(0, after - before, 0) for before, after in zip(grouped(old), grouped(new))]
     resized = jax.lax.pad(array.reshape(grouped(old)), np.zeros((), array.dtype), edges)
-    return resized.reshape(new.shape(role))
+    return resized.reshape(new.shape(role)[-array.ndim :])
 
 
 def _panel_channels(buffer: Buffer) -> int:
@@ -129,14 +134,9 @@ def _pixel_rows(buffer: Buffer, rows: int) -> TensorMap:
 
 
 def _plan_gemm(
-    plan: LaunchPlan,
-    problem: Problem,
-    data: Buffer,
-    filter: Buffer,
-    result: Buffer,
-    added: Struct,
+    plan: LaunchPlan, problem: Problem, data: Buffer, filter: Buffer, added: epilogue.Epilogue
 ) -> None:
-    launches = windows_of(problem)
+    launches, result = windows_of(problem), added.output
     filter_sizes, result_sizes = filter.shape[:-2], result.shape[1:-1]
     written = [im2col.pixels(problem.batch, windows) for windows in launches]
     if sum(written) < math.prod(result.shape[:-1]):
@@ -155,7 +155,7 @@ def _plan_gemm(
         tiles,
         transposed=backward or problem.dtype == np.float32,
         scattered=backward and any(axis.stride > 1 for axis in problem.axes),
-        float32_output=result.dtype == np.float32,
+        epilogue=added.config,
     )
     kernel = Kernel(
         _TARGETS[problem.role],
@@ -175,9 +175,12 @@ def _plan_gemm(
             "filter": _matrix_map(
                 filter, (filter.shape[-1], filter.shape[-2], math.prod(filter_sizes)), PANEL
             ),
-            "output_tiles": _pixel_rows(result if result.dtype == data.dtype else data, 16),
+            "output_tiles": [
+                _pixel_rows(each if each.dtype == data.dtype else data, 16)
+                for each in added.results
+            ],
             "output": result,
-            "epilogue": added,
+            "epilogue": added.arguments,
             "windows": im2col.windows_struct(windows),
             "filter_taps": im2col.placement(filter_sizes, taps),
             "output_pixels": im2col.placement(result_sizes, places),

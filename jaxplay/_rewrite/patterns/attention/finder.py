@@ -44,6 +44,7 @@ class Finder:
         self.matches = list(filter(None, map(_match, _anchors(self.graph, ("dot_general", "div")))))
         self.live = set(self.graph.jaxpr.eqns)
         self.dropped: set[Equation] = set()
+        self.read: set[Variable] = set()  # By what takes the place of the dropped equations.
         self.replaced: dict[Source, Match] = {}
         while self.matches and (needed := self._settle(self.graph.jaxpr.outvars)):
             if not [match for match in needed if self._add_residual(match)]:
@@ -58,7 +59,7 @@ class Finder:
         owners = {source.owner for match in fused for source in match.scores.path} | rebuilt
         self.dropped = {eqn for eqn in owners if eqn is not None}
         wanted = {var for var in results if not isinstance(var, Literal)}
-        self.live, computed = set(), set[Source]()
+        self.live, self.read, computed = set(), set(), set[Source]()
         for eqn in reversed(graph.jaxpr.eqns):
             if wanted.isdisjoint(eqn.outvars) and not eqn.effects:
                 continue
@@ -67,6 +68,7 @@ class Finder:
                 own, read = graph.upstream(map(graph.source, eqn.outvars), self.dropped, inputs)
                 computed |= own
                 wanted |= read
+                self.read |= read
             else:
                 wanted.update(var for var in eqn.invars if not isinstance(var, Literal))
         as_before = self.live - rebuilt

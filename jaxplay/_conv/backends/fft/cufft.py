@@ -1,4 +1,4 @@
-"""The `fft` back end: cuFFT between the kernels in ffi/kernels/conv/fft.
+"""Convolution by cuFFT, between the kernels in ffi/kernels/conv/fft.
 
 Input, filter and output each lie in a periodic frame, which is long enough that no window wraps
 onto a pixel. The output is then the input's correlation with the filter, the input gradient the
@@ -6,41 +6,35 @@ output's convolution with it, and the filter gradient the input's correlation wi
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from jaxplay._conv.backends import epilogue, pieces
+from jaxplay._conv.backends.epilogue import NO_ARGUMENTS, Epilogue, EpilogueConfig
 from jaxplay._conv.operands import Operands
-from jaxplay._conv.spec import Axis, Policy, Problem, Role
+from jaxplay._conv.spec import Axis, Problem, Role
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
-from jaxplay._runtime.device import Device, why_not_ampere
+from jaxplay._runtime.device import Device
 from jaxplay._runtime.extension import register_target
 from jaxplay._runtime.integers import ceil_div, next_power_of_two, round_up
 from jaxplay._runtime.kernel import Kernel
 from jaxplay._runtime.plan import LaunchPlan
 
-SUPPORT = epilogue.SUPPORT
-why_not_on = why_not_ampere
-
-_TARGETS = {
+TARGETS = {
     Role.OUTPUT: register_target("jaxplay_fft_conv_fwd", uses_cufft=True),
     Role.INPUT: register_target("jaxplay_fft_conv_input_grad", uses_cufft=True),
     Role.FILTER: register_target("jaxplay_fft_conv_filter_grad", uses_cufft=True),
 }
 _THREADS = 256
 _TILE_VALUES = 4096
-_MAX_FRAME = 2**27
 _WORK_BYTES = 32 << 20
-_MAX_SPECTRA_BYTES = 1 << 30  # A larger product runs in pieces.
 
 
 @dataclasses.dataclass(frozen=True)
 class _CopyConfig:
-    Element: np.dtype
+    epilogue: EpilogueConfig
     channels: int  # In a block's tile.
     into_frames: bool
 
@@ -71,15 +65,16 @@ def _frames(problem: Problem, role: Role) -> int:
     return shape[-1] * shape[-2 if role == Role.FILTER else 0]
 
 
-def _spectra_bytes(problem: Problem) -> int:
+def spectra_bytes(problem: Problem) -> int:
     roles = problem.role.others() if _works_in_place(problem) else tuple(Role)
     return 4 * frame_values(problem) * sum(_frames(problem, role) for role in roles)
 
 
-def why_not(problem: Problem, policy: Policy) -> list[str]:
-    if (values := frame_values(problem)) > _MAX_FRAME:
-        return [f"one channel would take a transform of {values:,} points; it takes 2^27."]
-    return []
+def microseconds(problem: Problem) -> float:
+    """Fitted to an H200: the launches, then the transforms and the products of spectra."""
+    spectra = problem.batch * (problem.inputs + problem.outputs)
+    filters, values = problem.group_inputs * problem.outputs, frame_values(problem)
+    return 50 + 8e-6 * values * (spectra + filters) + 25e-8 * values * filters * problem.batch
 
 
 def _works_in_place(problem: Problem) -> bool:
@@ -114,7 +109,7 @@ def _copy(
     role: Role,
     array: Buffer,
     frames: Buffer,
-    added: Operands,
+    epilogue: Epilogue | None = None,
 ) -> None:
     """An operand goes into its frames, and the result comes out of them."""
     into_frames = role != problem.role
@@ -125,18 +120,19 @@ def _copy(
     length = _TILE_VALUES // tile_channels
     channel_tiles = ceil_div(channels, tile_channels)
     tiles = ceil_div(places if into_frames else pixels, length)
+    config = epilogue.config if epilogue else EpilogueConfig(array.dtype, array.dtype)
     kernel = Kernel(
         f"jaxplay_fft_conv_{'into' if into_frames else 'from'}_frames",
         "conv/fft/frames.cuh",
         "FrameCopy",
-        _CopyConfig(array.dtype, tile_channels, into_frames),
+        _CopyConfig(config, tile_channels, into_frames),
         _THREADS,
         4 * (_TILE_VALUES + tile_channels + length),
     )
     arguments: Struct = {
         "array": array,
         "frames": frames,
-        "epilogue": epilogue.for_kernels(plan, added),
+        "epilogue": epilogue.arguments if epilogue else NO_ARGUMENTS,
         "axes": _frame_axes(problem, role),
         "channel_tiles": fast_divmod(channel_tiles),
         "tiles": fast_divmod(tiles),
@@ -190,15 +186,9 @@ def _multiply(plan: LaunchPlan, problem: Problem, frames: dict[Role, Buffer]) ->
     plan.launch(kernel, ceil_div(tiles * frequencies, _THREADS), arguments)
 
 
-def product(problem: Problem, policy: Policy, x: Operands) -> jax.Array:
-    assert policy.device is not None
-    piece = pieces.largest(problem, lambda each: _spectra_bytes(each) <= _MAX_SPECTRA_BYTES)
-    return pieces.run(functools.partial(_whole_product, policy.device), piece, problem, x)
-
-
-def _whole_product(device: Device, problem: Problem, x: Operands) -> jax.Array:
+def product(device: Device, problem: Problem, x: Operands) -> list[jax.Array]:
     plan = LaunchPlan(device)
-    result = plan.result(problem.shape(problem.role), problem.result_dtype)
+    epilogue = Epilogue(plan, problem, x)
     periods, values = [_period(axis) for axis in problem.axes], frame_values(problem)
 
     def new_frames(role: Role) -> Buffer:
@@ -214,9 +204,9 @@ def _whole_product(device: Device, problem: Problem, x: Operands) -> jax.Array:
     work = plan.result((round_up(max(min(2 * most, _WORK_BYTES), 16 * values), 4096),), np.uint8)
 
     for role in problem.role.others():
-        _copy(plan, problem, role, plan.operand(x[role.operand]), frames[role], Operands())
+        _copy(plan, problem, role, plan.operand(x[role.operand]), frames[role])
         plan.transform(frames[role], periods, work, inverse=False)
     _multiply(plan, problem, frames)
     plan.transform(frames[problem.role], periods, work, inverse=True)
-    _copy(plan, problem, problem.role, result, frames[problem.role], x.epilogue)
-    return plan.call(_TARGETS[problem.role], result)[0]
+    _copy(plan, problem, problem.role, epilogue.output, frames[problem.role], epilogue)
+    return plan.call(TARGETS[problem.role], *epilogue.results)

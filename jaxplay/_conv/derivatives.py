@@ -1,0 +1,123 @@
+"""The rules for JVP and transposition.
+
+A product is bilinear, so its derivatives are products again. An activation multiplies their sum by
+its slope, for which it needs the preactivation. That comes in the cheapest of three ways:
+
+- ReLU's slope shows in its result.
+- A cheap convolution is run again, with an epilogue that multiplies by the slope.
+- Any other saves its preactivation, as a second result of the forward.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jaxplay._conv import activation
+from jaxplay._conv.batching import Bind
+from jaxplay._conv.operands import Operands
+from jaxplay._conv.spec import Problem, Role, Spec
+from jaxplay._runtime import partition
+from jaxplay._runtime.operands import Names
+from jaxplay._runtime.primitive import Arrays, Cotangents, Linearised, Tangents
+
+_MOST_RECOMPUTED_TAPS = 9  # Up to here a depthwise filter takes about as long as a copy.
+
+
+def jvp(
+    bind: Bind,
+    role: Role,
+    primals: Arrays,
+    tangents: Tangents,
+    names: Names,
+    spec: Spec,
+    **params: Any,
+) -> Linearised:
+    x = Operands.named(names, primals)
+    moved = {name: each for name, each in zip(names, tangents) if not isinstance(each, ad.Zero)}
+
+    def run(x: Operands, spec: Spec) -> Arrays:
+        return bind(role, x, spec=spec, **params)
+
+    def of_preactivation(like: jax.Array) -> jax.Array | None:
+        terms = [
+            run(x.bilinear.replace(**{name: moved[name]}), spec.linear())[0]
+            for name in x.factors
+            if name in moved
+        ]
+        terms += [activation.spread(moved[n], like) for n in ("bias", "residual") if n in moved]
+        if not terms:
+            return None
+        return partition.shard_like(functools.reduce(jnp.add, terms), jax.typeof(like).sharding)
+
+    if (function := spec.activation) is None:
+        (result,) = run(x, spec)
+        return [result], [_or_zero(of_preactivation(result), result)]
+
+    is_simple = not spec.saves_preactivation and moved.keys().isdisjoint(function.arguments)
+    if is_simple and activation.is_relu(function):
+        (result,) = run(x, spec)
+        return [result], [jnp.where(result > 0, of_preactivation(result), 0)]  # type: ignore[arg-type]
+    is_cheap = is_simple and _is_cheap(Problem.of(role, spec, x, params["dtype"]))
+    if is_cheap and (by_slope := activation.times_slope(function)).result is not None:
+        (result,) = run(x, spec)
+        again = x.replace(auxiliary=of_preactivation(result))
+        return [result], run(again, dataclasses.replace(spec, activation=by_slope))
+
+    result, saved = run(x, dataclasses.replace(spec, saves_preactivation=True))
+    of_saved, count = of_preactivation(saved), 1 + spec.saves_preactivation
+    tangent = activation.tangent(function, saved, x, of_saved, moved)
+    return [result, saved][:count], [tangent, _or_zero(of_saved, saved)][:count]
+
+
+def _or_zero(tangent: jax.Array | None, primal: jax.Array) -> jax.Array | ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
+
+
+def _is_cheap(problem: Problem) -> bool:
+    """Whether running it again reads no more than its preactivation would."""
+    has_side_operand = not {"residual", "auxiliary"}.isdisjoint(problem.features)
+    is_small = problem.group_inputs == 1 and problem.taps <= _MOST_RECOMPUTED_TAPS
+    return is_small and not has_side_operand and all(axis.stride == 1 for axis in problem.axes)
+
+
+def transpose(
+    bind: Bind, role: Role, cotangents: Tangents, *inputs: jax.Array, names: Names, **params: Any
+) -> Cotangents:
+    """JAX puts an `UndefinedPrimal` in place of each operand whose cotangent it wants."""
+    x, cotangent = Operands.named(names, inputs), cotangents[0]
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(inputs)
+
+    def gradient(name: str, dtype: np.dtype) -> jax.Array:
+        # A float32 cotangent of 16-bit operands is rounded, which keeps it on the tensor cores.
+        own = cotangent.astype(dtype)
+        if params["spec"].activation is not None:
+            if name != "auxiliary":  # Only `times_slope` has it on a linear path.
+                raise TypeError("a convolution with an activation is not linear")
+            return bind(role, x.replace(auxiliary=own), **{**params, "dtype": dtype})[0]
+        if name in ("bias", "residual"):
+            return own.sum(range(own.ndim - 1)) if name == "bias" else own
+        factors = x.factors.replace(**{name: None, role.operand: own})
+        others, changes = x.bilinear.with_factors(**factors), {"spec": params["spec"].linear()}
+        return bind(Role[name.upper()], others, **params | changes | {"dtype": dtype})[0]
+
+    return [
+        partition.shard_like(gradient(name, each.aval.dtype), each.aval.sharding)
+        if isinstance(each, ad.UndefinedPrimal)
+        else None
+        for name, each in x.items()
+    ]
+
+
+def without_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """For dead-code elimination. Under `checkpoint` the first forward has nothing to save."""
+    if used == [True, False]:
+        spec = dataclasses.replace(eqn.params["spec"], saves_preactivation=False)
+        eqn = eqn.replace(outvars=eqn.outvars[:1], params={**eqn.params, "spec": spec})
+    return [any(used)] * len(eqn.invars), eqn if any(used) else None
