@@ -7,6 +7,7 @@ from jaxplay._attention.api import dot_product_attention, scaled_dot_product_att
 from jaxplay._attention.block_mask import BlockMask, block_mask
 from jaxplay._attention.merge import merge_attention
 from jaxplay._attention.paged.api import paged_attention, write_pages
+from jaxplay._attention.ring.api import from_zigzag, ring_attention, to_zigzag
 from jaxplay._conv.api import conv
 from jaxplay._conv.causal import causal_conv1d
 from jaxplay._conv.general import conv_general_dilated, conv_transpose
@@ -38,6 +39,7 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "export_checks",
+    "from_zigzag",
     "full_precision",
     "get_math_mode",
     "math_mode",
@@ -45,8 +47,10 @@ __all__ = [
     "merge_attention",
     "mods",
     "paged_attention",
+    "ring_attention",
     "scaled_dot_product_attention",
     "set_math_mode",
+    "to_zigzag",
     "write_pages",
 ]
 

@@ -90,7 +90,7 @@ def test_attention(kernels, kind, key_heads, query_spec, key_spec, expected):
 @pytest.mark.half_slow
 @pytest.mark.parametrize(
     ("devices", "heads", "key_heads", "local_heads"),
-    [(8, 32, 4, 8), (8, 28, 4, 7), (8, 12, 12, 3), (4, 8, 2, 4), (4, 6, 6, 3), (6, 9, 3, 9)],
+    [(8, 32, 4, 4), (8, 28, 4, 7), (8, 12, 12, 3), (4, 8, 2, 2), (4, 6, 6, 3), (6, 9, 3, 9)],
 )
 def test_heads_that_do_not_divide_the_mesh(devices, heads, key_heads, local_heads):
     """Projections are split over all the devices, and XLA then splits heads over some of them."""

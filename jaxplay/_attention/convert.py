@@ -26,6 +26,7 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
 
     scale = None if x.scale is None else x.scale.astype(residual_type(query.dtype))
     query_segments, key_segments = _common_ids(*x.segments) if x.segments else (None, None)
+    keys, devices = key.shape[-3], 1 if spec.ring is None else spec.ring.line.count
     seeds = None
     if x.dropout_key is not None:
         masks = [1 if spec.shared_dropout else size for size in (*batch, heads)]
@@ -38,7 +39,7 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
         mask=with_rank(x.mask, 3),
         scale=with_rank(scale, 0),
         sinks=with_rank(x.sinks, 1),
-        band=with_rank(_band(spec, x, queries, key.shape[-3]), 1),
+        band=with_rank(_band(spec, x, devices * queries, devices * keys), 1),
         query_segments=with_rank(query_segments, 1),
         key_segments=with_rank(key_segments, 1),
         key_scale=with_rank(quantised.per_head(x.key_scale), 1),

@@ -34,7 +34,9 @@ def facts(eqn: Equation, _: Device | None) -> Facts:
     if backend == "efficient" and policy.arithmetic.is_true_float32(dtype):
         cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
     (op, products), sizes = _name_and_products(eqn), x.sizes
-    scores = sizes.batch * sizes.heads * _scores(spec, sizes.queries, sizes.keys)
+    devices = 1 if spec.ring is None else spec.ring.line.count
+    per_head = _scores(spec, devices * sizes.queries, devices * sizes.keys) // devices
+    scores = sizes.batch * sizes.heads * per_head
     flops = products * scores * (sizes.head_size + sizes.value_size)
     reasons = reasons_against(choice, policy.order if which in TRAINING else list(choice.reasons))
     if backend == "math" and which not in TRAINING and (block := math_blocks.block_shape(x)):

@@ -8,7 +8,7 @@ import jax
 
 from jaxplay._attention.spec import Policy
 from jaxplay._runtime.operands import NamedArrays
-from jaxplay._runtime.partition import Labels
+from jaxplay._runtime.split import Labels
 
 MAIN = ("query", "key", "value")
 # The features that only a forward pass has.

@@ -4,6 +4,8 @@ Masks, mods and dropout go by positions in the whole call. A part carries where 
 it has the very scores that the whole has there.
 """
 
+from typing import NamedTuple, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxplay._attention import dropout
 from jaxplay._attention.operands import FAR, Operands
-from jaxplay._attention.spec import Spec
+from jaxplay._attention.spec import Spec, residual_type
 
 
 def starting_at(
@@ -45,3 +47,54 @@ def whole_band(spec: Spec, queries: int = FAR, keys: int = FAR) -> jax.Array:
     lowest, highest = spec.bounds
     bounds = -FAR if lowest is None else lowest, FAR if highest is None else highest
     return jnp.array([queries, keys, *bounds], np.int32)
+
+
+def with_sinks_if(is_owner: jax.Array, x: Operands) -> Operands:
+    """A sink must count in only one of a query's parts."""
+    return x.replace(sinks=jnp.where(is_owner, x["sinks"], -np.inf)) if "sinks" in x else x
+
+
+def may_have_scores(x: Operands) -> jax.Array:
+    """False if the band or the segments of a part surely hide all of it."""
+    may = jnp.asarray(True)
+    if "band" in x:
+        queries, keys, lowest, highest = jnp.unstack(x["band"], axis=-1)
+        may = (queries > 0) & (keys > 0) & (lowest < keys) & (highest > -queries)
+    if "query_segments" in x:
+        own, other = x["query_segments"], x["key_segments"]
+        may &= (own.min(-1) <= other.max(-1)) & (other.min(-1) <= own.max(-1))
+    return may.any()
+
+
+class Sums(NamedTuple):
+    """Over some of each query's keys, with the weights exp(logit - top)."""
+
+    top: jax.Array  # (..., T, N), as is the next. It is -inf where there is no key.
+    total: jax.Array
+    values: jax.Array  # (..., T, N, V)
+
+    @classmethod
+    def of(cls, output: jax.Array, log_sum_exp: jax.Array, remainder: jax.Array) -> Self:
+        """From a forward's results. Beside a huge logit, only the remainder counts the keys."""
+        total = jnp.where(log_sum_exp == -np.inf, 0, jnp.exp(remainder))
+        return cls(
+            log_sum_exp, total, output.astype(residual_type(output.dtype)) * total[..., None]
+        )
+
+    def under(self, top: jax.Array) -> Self:
+        """With a top that is no lower."""
+        scale = jnp.exp(self.top - jnp.where(top == -np.inf, 0, top))
+        return type(self)(top, self.total * scale, self.values * scale[..., None])
+
+    def merged(self, other: Self) -> Self:
+        a, b = (each.under(jnp.maximum(self.top, other.top)) for each in (self, other))
+        return type(self)(a.top, a.total + b.total, a.values + b.values)
+
+    def results(self, dtype: np.dtype) -> list[jax.Array]:
+        """Those of a forward."""
+        is_empty = self.top == -np.inf
+        total = jnp.where(is_empty, 1, self.total)
+        # The barrier keeps XLA from cancelling the sum's rounding against the difference.
+        log_sum_exp = jax.lax.optimization_barrier(self.top + jnp.log(total))
+        remainder = jnp.where(is_empty, 0, self.top - log_sum_exp + jnp.log(total))
+        return [(self.values / total[..., None]).astype(dtype), log_sum_exp, remainder]

@@ -65,7 +65,7 @@ def forward(inputs: Inputs, spec: Spec, policy: Policy, formula: _Formula = math
 
 def tangents(inputs: Inputs, spec: Spec, policy: Policy) -> Arrays:
     formula = math.attend if math_blocks.block_shape(inputs.x) is None else math_blocks.attend
-    return _along(inputs, lambda x: formula(x, spec, policy))
+    return along(inputs, lambda x: formula(x, spec, policy))
 
 
 def backward(
@@ -79,10 +79,10 @@ def backward(
         of_active = _of_some(lambda x: formula(x, spec, policy)[: len(cotangents)], x, active)
         return jax.vjp(of_active, *(x[name] for name in active))[1](cotangents)
 
-    return _along(inputs, gradients)
+    return along(inputs, gradients)
 
 
-def _along(inputs: Inputs, function: _OfOperands) -> Arrays:
+def along(inputs: Inputs, function: _OfOperands) -> Arrays:
     """The function's derivative along each direction in turn."""
 
     def derivative(inner: _OfOperands, direction: Operands, x: Operands) -> Arrays:

@@ -27,14 +27,15 @@ from jax.interpreters import ad, batching
 
 from jaxplay._attention import describe, passes, quantised, select
 from jaxplay._attention.backends import cudnn
-from jaxplay._attention.operands import MAIN, Operands, labels
+from jaxplay._attention.operands import MAIN, Operands, all_labels
 from jaxplay._attention.passes import RESULTS, SAVED, Inputs
+from jaxplay._attention.ring import lowering as ring
+from jaxplay._attention.sharing import AttentionSharing
 from jaxplay._attention.spec import Policy, Spec, residual_type
 from jaxplay._explain import operations
 from jaxplay._runtime import partition
 from jaxplay._runtime.features import TRAINING
 from jaxplay._runtime.operands import Names
-from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.primitive import (
     Arrays,
     Batched,
@@ -46,6 +47,7 @@ from jaxplay._runtime.primitive import (
     define_primitive,
 )
 from jaxplay._runtime.select import Choice
+from jaxplay._runtime.split import Signature
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
@@ -89,11 +91,13 @@ def _signature(results: Names | None, *arrays: jax.Array, **params: Any) -> Sign
         "log_sum_exp": (query.shape[:-1], residual_type(query.dtype)),
         "remainder": (query.shape[:-1], residual_type(query.dtype)),
     }
-    axes = {name: labels(name, len(shape), query.ndim - 3) for name, (shape, _) in types.items()}
+    axes = {name: all_labels(name, len(own[0]), query.ndim - 3) for name, own in types.items()}
     return Signature(
         [axes[name] for name in operands],
         [axes[name] for name in results],
         [jax.ShapeDtypeStruct(*types[name]) for name in results],
+        operands,
+        AttentionSharing(Operands.named(params["names"], arrays), params),
     )
 
 
@@ -108,10 +112,18 @@ def _choose(*arrays: jax.Array, **params: Any) -> Choice:
 
 
 def _on_inputs(function: Callable[..., Arrays], *first: object, **last: object) -> Implementation:
+    """`first` is the back end, if it is one with kernels."""
+
     def implementation(
         *arrays: jax.Array, names: Names, directions: Sequence[Names] = (), **params: Any
     ) -> Arrays:
-        return function(*first, Inputs.of(arrays, names, directions), **params, **last)
+        inputs, run = (
+            Inputs.of(arrays, names, directions),
+            functools.partial(function, *first, **last),
+        )
+        if params["spec"].ring is not None:
+            return ring.run(run, bool(first), inputs, **params)
+        return run(inputs, **params)
 
     return implementation
 

@@ -79,7 +79,7 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     # The kernels skip hidden tiles. XLA works through them.
     is_dense = spec.bounds[0] is None and not spec.moving_band and "key_segments" not in x
     is_exact = policy.deterministic or policy.arithmetic.precision == lax.Precision.HIGHEST
-    if kilobytes <= 0.5 or not is_dense or spec.mods or is_exact:
+    if kilobytes <= 0.5 or not is_dense or spec.mods or spec.ring or is_exact:
         return False
     chunks = math_chunks.count_chunks(x, spec)
     scores = sizes.batch * sizes.heads * sizes.queries * sizes.keys

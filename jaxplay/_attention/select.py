@@ -32,6 +32,7 @@ _PHRASES = {
     "value_size": "latent attention",
     **dict.fromkeys(("page_table", "key_lengths", "query_starts"), "a paged cache"),
     "soft_cap": "a soft cap",
+    "ring": "a ring",
     "moving_band": "a query_offset or a traced window",
     "returns_residual": "return_residual",
     "deterministic": "deterministic()",

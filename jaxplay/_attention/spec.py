@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxplay._attention.ring.layout import Ring
 from jaxplay._codegen.function import ScalarFunction
 from jaxplay._precision.mode import Arithmetic
 from jaxplay._runtime.device import Device
@@ -29,6 +30,7 @@ class Spec:
     score_mod: ScalarFunction | None = None
     mask_mod: ScalarFunction | None = None
     block_mask: ScalarFunction | None = None
+    ring: Ring | None = None  # The arrays are this device's part of a longer sequence.
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxplay._conv import api, arguments, segments, select
@@ -140,6 +141,28 @@ def _check_segments(segment_ids: object, shape: tuple[int, ...]) -> Shaped:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _run(
+    x: Operands,
+    state: jax.Array | None,
+    spec: Spec,
+    types: Types,
+    policy: Policy,
+    return_state: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    sharding = jax.typeof(x["input"]).sharding
+    *leading, steps, channels = sharding.spec
+
+    def run(x: Operands, state: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+        return _on_chunk(x, state, spec, types, policy, return_state)
+
+    if steps is None or (state is None and not return_state):
+        return run(x, state)
+    # Explicit axes allow no slices of a split axis.
+    specs = sharding.spec, PartitionSpec(*leading, None, channels) if return_state else None
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(run, out_sharding=specs)(x, state)
+
+
+def _on_chunk(
     x: Operands,
     state: jax.Array | None,
     spec: Spec,

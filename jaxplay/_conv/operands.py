@@ -9,7 +9,7 @@ from typing import Self
 import jax
 
 from jaxplay._runtime.operands import NamedArrays
-from jaxplay._runtime.partition import Labels
+from jaxplay._runtime.split import Labels
 
 FACTORS = ("input", "filter", "output")
 # An activation's further arguments are these, per channel, and "auxiliary", per result.

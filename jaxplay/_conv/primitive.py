@@ -16,14 +16,15 @@ from jax.interpreters import ad, batching, partial_eval
 from jaxplay._conv import derivatives, describe, select, transposed
 from jaxplay._conv.backends import padding, xla
 from jaxplay._conv.batching import batch
-from jaxplay._conv.operands import Operands, labels
+from jaxplay._conv.operands import Operands
+from jaxplay._conv.sharing import ConvSharing, labels_to_split
 from jaxplay._conv.spec import Policy, Problem, Role, Spec
 from jaxplay._explain import operations
 from jaxplay._runtime import partition
 from jaxplay._runtime.operands import Names
-from jaxplay._runtime.partition import Labels, Signature
 from jaxplay._runtime.primitive import Arrays, define_primitive
 from jaxplay._runtime.select import Choice
+from jaxplay._runtime.split import Signature
 
 NAMES = {
     Role.OUTPUT: "jaxplay_conv",
@@ -46,17 +47,15 @@ def product(role: Role, x: Operands, *, spec: Spec, policy: Policy, dtype: np.dt
 def _signature(
     role: Role, *arrays: jax.Array, names: Names, spec: Spec, dtype: np.dtype, **_: object
 ) -> Signature:
-    x, rank = Operands.named(names, arrays), len(spec.axes)
-    splittable = {"batch", "inputs", "outputs"} if spec.groups == 1 else {"batch"}
-    if x.epilogue or spec.activation:  # It must see the whole sum, and not each device's part.
-        splittable &= set(labels(role.operand, rank))
-
-    def split_along(name: str) -> Labels:
-        return tuple(label if label in splittable else None for label in labels(name, rank))
-
-    result = jax.ShapeDtypeStruct(Problem.of(role, spec, x, dtype).shape(role), dtype)
-    count, operands = 1 + spec.saves_preactivation, list(map(split_along, names))
-    return Signature(operands, [split_along(role.operand)] * count, [result] * count)
+    problem = Problem.of(role, spec, Operands.named(names, arrays), dtype)
+    count, result = 1 + spec.saves_preactivation, jax.ShapeDtypeStruct(problem.shape(role), dtype)
+    return Signature(
+        [labels_to_split(name, spec) for name in names],
+        [labels_to_split(role.operand, spec)] * count,
+        [result] * count,
+        names,
+        ConvSharing(problem, spec, names),
+    )
 
 
 def _run(

@@ -17,6 +17,7 @@ from jaxplay._explain.report import Report, Row
 from jaxplay._rewrite.autocast import OPT_OUT
 from jaxplay._rewrite.transform import Arguments, call_pure, separate
 from jaxplay._rewrite.walker import Nested, Walker, in_scope, nested_jaxprs, opened
+from jaxplay._runtime import repeats
 from jaxplay._runtime.device import Device, current_device
 from jaxplay._runtime.jaxprs import Equation
 
@@ -59,7 +60,9 @@ class _Place(NamedTuple):
     in_attention: Mapping[Equation | None, str] = {}  # See `Adviser`.
 
 
-def _row(eqn: Equation, device: Device | None, place: _Place, adviser: Adviser) -> Row:
+def _row(
+    eqn: Equation, device: Device | None, place: _Place, adviser: Adviser, repeated: repeats.Found
+) -> Row:
     facts = operations.BY_PRIMITIVE[eqn.primitive.name].describe(eqn, device)
     arrays = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     calls, reasons = place.calls, [*facts.cores.reasons, *facts.reasons]
@@ -70,6 +73,8 @@ def _row(eqn: Equation, device: Device | None, place: _Place, adviser: Adviser) 
         reasons.append(place.in_attention[eqn])
     if eqn.primitive.name == "conv_general_dilated" and device is not None:
         reasons += adviser.for_conv(eqn)
+    if why := repeated.get(repeats.key(eqn.primitive.name, arrays[: len(eqn.invars)])):
+        reasons.append(why)
     return Row(
         op=facts.op,
         name="/".join(place.scopes),
@@ -94,6 +99,7 @@ class Explain(Walker):
         super().__init__()
         self.primitives = frozenset(operations.BY_PRIMITIVE)
         self.rows: list[Row] = []
+        self.repeated: repeats.Found = {}
         self._device = current_device()
         self._adviser = Adviser(self._device)
 
@@ -109,7 +115,7 @@ class Explain(Walker):
                 in_attention,
             )
             if eqn.primitive.name in self.primitives:
-                self.rows.append(_row(eqn, self._device, own, self._adviser))
+                self.rows.append(_row(eqn, self._device, own, self._adviser, self.repeated))
             for nested in self._taken(eqn):
                 self.search(nested, own)
 
@@ -125,7 +131,8 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """Lists the matmuls, convolutions and attentions of `fn(*args, **kwargs)`, without running it.
 
     Pass `jax.grad(fn)` for those of the gradient. Arrays may be `jax.ShapeDtypeStruct`s. Under
-    `backends.cuda.assume_device` it answers for that GPU, on any machine.
+    `backends.cuda.assume_device` it answers for that GPU, on any machine. With sharded arguments it
+    also compiles `fn`, without the kernels, to see where devices would repeat each other's work.
 
     >>> print(explain(jax.grad(loss), params, batch))
     """
@@ -137,6 +144,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     walker = Explain()
     pure = functools.partial(call_pure, function, arguments.structure)
     jaxpr = walker.trace(pure, arguments.arrays, arguments.state)[0].jaxpr
+    walker.repeated = repeats.find(pure, arguments.arrays, arguments.state)
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     walker.search(cast(Nested, live), _Place())
     return Report(walker.rows, current_device())

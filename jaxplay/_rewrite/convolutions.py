@@ -17,6 +17,7 @@ from jaxplay._conv.tail import Dataflow
 from jaxplay._rewrite.patterns import conv_gradients, epilogue, padding, padding_modes
 from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 from jaxplay._runtime.partition import shard_like
+from jaxplay._runtime.split import hidden_axes
 
 Fact = TypeVar("Fact")
 
@@ -68,6 +69,8 @@ class Convolutions:
             return None
         if any(var.aval.dtype not in KERNEL_TYPES for var in eqn.invars):
             return None
+        if any(hidden_axes(var.aval.sharding.mesh) for var in eqn.invars):
+            return None  # XLA can split its own convolution there.
         return [self._convolve(eqn, arrays[0], arrays[1], policy_of(eqn))]
 
     def _note(self, eqn: Equation, arrays: Sequence[jax.Array]) -> None:

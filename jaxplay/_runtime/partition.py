@@ -1,15 +1,12 @@
-"""Splits an operation over devices, so that its launch plan sees concrete local shapes.
-
-A signature labels the axes along which the operation splits. An axis of size one is shared. A
-result that lacks a split axis is a partial sum, and is added up across devices. An array is
-gathered over the mesh axes that do not divide it evenly.
-"""
+"""Runs an operation on each device's part, so that its launch plan sees concrete local shapes."""
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 from jax import lax
 
 # The project's one private import. JAX's own cuDNN attention needs it for the same reason.
@@ -20,68 +17,13 @@ from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxplay._runtime import submesh
+from jaxplay._runtime.split import Function, Placed, Signature, Split
 
-Labels = tuple[str | None, ...]
-Function = Callable[..., Sequence[jax.Array]]
-_Placed = ShapedArray | jax.ShapeDtypeStruct  # Each has a sharding.
-
-
-@dataclasses.dataclass(frozen=True)
-class Signature:
-    operands: Sequence[Labels]
-    results: Sequence[Labels]
-    result_types: Sequence[jax.ShapeDtypeStruct]
+OnDevice = Callable[[Split], Function]
 
 
 def allow_partitioning(primitive: Primitive) -> None:
     prim_requires_devices_during_lowering.add(primitive)
-
-
-class _Split:
-    """The mesh axes of each label, taken from the first operand that is split along it."""
-
-    def __init__(
-        self, signature: Signature, mesh: Mesh | AbstractMesh, operands: Sequence[_Placed]
-    ) -> None:
-        shapes = [x.shape for x in (*operands, *signature.result_types)]
-        labelled = list(zip((*signature.operands, *signature.results), shapes))
-        self.axes: dict[str | None, tuple[str, ...]] = {}
-        for labels, operand in zip(signature.operands, operands):
-            for label, size, entry in zip(labels, operand.shape, _spec_entries(operand)):
-                axes = tuple(jax.tree.leaves(entry))
-                taken = {axis for used in self.axes.values() for axis in used}
-                if not (label and axes) or size == 1 or label in self.axes or taken & set(axes):
-                    continue
-                common = math.gcd(*(n for n in _sizes(label, labelled) if n != 1))
-                while common % math.prod(mesh.shape[axis] for axis in axes):
-                    axes = axes[:-1]
-                if axes:
-                    self.axes[label] = axes
-
-        specs = [
-            PartitionSpec(*(None if n == 1 else self.axes.get(a) for a, n in zip(labels, shape)))
-            for labels, shape in labelled
-        ]
-        self.operands, self.results = tuple(specs[: len(operands)]), tuple(specs[len(operands) :])
-
-    def with_sums(self, local: Function) -> Function:
-        def summed(*operands: jax.Array) -> tuple[jax.Array, ...]:
-            results = []
-            for result, spec in zip(local(*operands), self.results):
-                kept = jax.tree.leaves(tuple(spec))
-                partial = tuple(a for axes in self.axes.values() for a in axes if a not in kept)
-                results.append(lax.psum(result, partial) if partial else result)
-            return tuple(results)
-
-        return summed
-
-
-def _spec_entries(array: _Placed) -> tuple[str | tuple[str, ...] | None, ...]:
-    return tuple(getattr(array.sharding, "spec", ()))
-
-
-def _sizes(label: str, labelled: Sequence[tuple[Labels, Sequence[int]]]) -> list[int]:
-    return [n for labels, shape in labelled for a, n in zip(labels, shape) if a == label]
 
 
 def _mesh(types: Sequence[ShapedArray]) -> AbstractMesh:
@@ -96,49 +38,74 @@ def result_types(signature: Signature, operands: Sequence[ShapedArray]) -> list[
         operands[0].update(
             shape=x.shape, dtype=x.dtype, weak_type=False, sharding=NamedSharding(mesh, spec)
         )
-        for x, spec in zip(signature.result_types, _Split(signature, mesh, operands).results)
+        for x, spec in zip(signature.result_types, Split(signature, mesh, operands).results)
     ]
 
 
-def run_locally(local: Function, signature: Signature, *operands: jax.Array) -> Sequence[jax.Array]:
-    """Runs `local` on each device's part. For use inside a lowering rule."""
+def run_locally(
+    on_device: OnDevice, signature: Signature, *operands: jax.Array, is_alone: bool = False
+) -> Sequence[jax.Array]:
+    """Runs each device's part, once the split is known. For use inside a lowering rule."""
     types = [jax.typeof(x) for x in operands]
     mesh = _mesh(types)
-    free_axes = set(mesh.axis_names) - set(mesh.manual_axes)
-    if mesh.manual_axes and not free_axes:
-        return local(*operands)
-    if mesh.explicit_axes or mesh.manual_axes:
-        split = _Split(signature, mesh, types)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.shard_map(
-                split.with_sums(local),
-                in_specs=split.operands,
-                out_specs=split.results,
-                axis_names=free_axes,
-                check_vma=False,
-            )(*map(_reshard, operands, split.operands))
+    split, free_axes = Split(signature, mesh, types), set(mesh.axis_names) - set(mesh.manual_axes)
+    if (mesh.manual_axes and not free_axes) or (is_alone and not mesh.explicit_axes):
+        return on_device(split)(*operands)
+    if not mesh.explicit_axes and not mesh.manual_axes:
+        return _under_automatic_axes(on_device, split, signature, operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            lambda *arrays: tuple(on_device(split)(*arrays)),
+            in_specs=split.operands,
+            out_specs=split.results,
+            axis_names=free_axes,
+            check_vma=False,
+        )(*map(_reshard, operands, split.operands))
+
+
+def _under_automatic_axes(
+    on_device: OnDevice, unsplit: Split, signature: Signature, operands: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    count, (hints, hinted) = len(operands), _hints(signature, operands)
 
     def partition(
-        mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], _: object
+        mesh: Mesh, arrays: Sequence[jax.ShapeDtypeStruct], _: object
     ) -> tuple[object, ...]:
-        mesh, operands = submesh.with_named_shardings(mesh, operands)
-        split = _Split(signature, mesh, operands)
+        mesh, arrays = submesh.with_named_shardings(mesh, arrays)
+        split = Split(signature, mesh, arrays[:count], may_pad=True)
         results, inputs = (
             tuple(NamedSharding(mesh, spec) for spec in specs)
             for specs in (split.results, split.operands)
         )
-        return mesh, split.with_sums(local), results, inputs
+        local, unread = on_device(split), (each.sharding for each in arrays[count:])
+        return mesh, lambda *arrays: tuple(local(*arrays[:count])), results, (*inputs, *unread)
 
     # XLA calls `partition` once it has chosen the split. On one device this is a plain call.
-    function = custom_partitioning(lambda *arrays: tuple(local(*arrays)))
-    function.def_partition(partition, decode_shardings=False, **_sharding_rule(signature, types))
-    return function(*operands)
+    function = custom_partitioning(lambda *arrays: tuple(on_device(unsplit)(*arrays[:count])))
+    types = [jax.typeof(x) for x in (*operands, *hints)]
+    function.def_partition(partition, decode_shardings=False, **_sharding_rule(hinted, types))
+    return function(*operands, *hints)
 
 
-def _sharding_rule(signature: Signature, operands: Sequence[_Placed]) -> dict[str, object]:
+def _hints(
+    signature: Signature, operands: Sequence[jax.Array]
+) -> tuple[list[jax.Array], Signature]:
+    """A sharding rule cannot relate axes of different lengths, but XLA's own `pad` does. So a pad
+    of the operand to the result's length becomes one more operand, which nothing reads."""
+    ragged = signature.sharing.ragged
+    wanted = dict(zip(signature.results[0], signature.result_types[0].shape))
+    for labels, operand in zip(signature.operands, operands):
+        if any(a in ragged and wanted.get(a, n) != n for a, n in zip(labels, operand.shape)):
+            edges = [
+                (0, (wanted[a] if a in ragged else 1) - n, 0) for a, n in zip(labels, operand.shape)
+            ]
+            hint = lax.pad(operand, np.zeros((), operand.dtype), edges)
+            return [hint], dataclasses.replace(signature, operands=[*signature.operands, labels])
+    return [], signature
+
+
+def _sharding_rule(signature: Signature, operands: Sequence[Placed]) -> dict[str, object]:
     """Tells XLA's propagation which axes correspond."""
-    shapes = [x.shape for x in (*operands, *signature.result_types)]
-    labelled = list(zip((*signature.operands, *signature.results), shapes))
     whole: list[str] = []
     multiples: dict[str, int] = {}
 
@@ -146,15 +113,20 @@ def _sharding_rule(signature: Signature, operands: Sequence[_Placed]) -> dict[st
         if label is None or size == 1:
             whole.append(f"whole{len(whole)}")
             return whole[-1]
-        common = min(n for n in _sizes(label, labelled) if n > 1)
+        if label in signature.sharing.ragged:
+            return f"{label}_of{size}"
+        common = math.gcd(*signature.sizes(label, operands))
         if size == common:
             return label
         multiples[f"{label}_times{size // common}"] = size // common
+        multiples[label] = common
         return f"({label} {label}_times{size // common})"
 
-    terms = [" ".join(map(factor, labels, shape)) for labels, shape in labelled]
+    terms = [" ".join(map(factor, labels, shape)) for labels, shape in signature.labelled(operands)]
     rule = f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}"
-    return {"sharding_rule": rule, "need_replication_factors": tuple(whole), **multiples}
+    alone = {term for each in terms for term in re.sub(r"\(.*?\)", "", each).split()}
+    sizes = {name: size for name, size in multiples.items() if name not in alone}
+    return {"sharding_rule": rule, "need_replication_factors": tuple(whole), **sizes}
 
 
 def run_on_xla(

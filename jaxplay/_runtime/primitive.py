@@ -9,10 +9,10 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxplay._runtime import fingerprint, partition
+from jaxplay._runtime import fingerprint, partition, repeats
 from jaxplay._runtime.checks import Shaped
-from jaxplay._runtime.partition import Signature
-from jaxplay._runtime.select import Choice, logger, why_not_concrete
+from jaxplay._runtime.select import Choice, logger, warn_once, why_not_concrete
+from jaxplay._runtime.split import Function, Signature, Split
 
 Arrays = Sequence[jax.Array]
 Implementation = Callable[..., Arrays]
@@ -55,7 +55,15 @@ def define_primitive(
         lambda *types, **params: partition.result_types(signature(*types, **params), types)
     )
 
-    def run(platform: str, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+    def is_split_here(types: Sequence[Shaped], params: dict[str, Any]) -> bool:
+        """On the policy's device, whichever platform this is."""
+        if choose is None or any(0 in x.shape for x in types):
+            return False
+        return split_reference or choose(*types, **params).backend in (kernels or ())
+
+    def run(
+        platform: str, is_alone: bool, *operands: jax.Array, **params: Any
+    ) -> Sequence[jax.Array]:
         types = [jax.typeof(x) for x in operands]
         labelled = signature(*types, **params)
         results = partition.result_types(labelled, types)
@@ -72,6 +80,8 @@ def define_primitive(
             _log(name, arrays, choice)
             return choice.require(name)
 
+        if repeats.is_surveying() and is_split_here(types, params):
+            return repeats.survey(name, labelled, *operands)
         backend = backend_for(types)
         kernel = kernels.get(backend) if kernels and backend else None
         if kernel is None and split_reference and not why_not_concrete(*types):
@@ -79,12 +89,24 @@ def define_primitive(
         if kernel is None:
             plain = on_xla.get(backend, reference) if on_xla and backend else reference
             return partition.run_on_xla(functools.partial(plain, **params), results, *operands)
-        arrays = partition.run_locally(functools.partial(kernel, **params), labelled, *operands)
+
+        def on_device(split: Split) -> Function:
+            if why := split.repeated():
+                # A model's layers and passes would all say the same.
+                warn_once(f"In {name}, {why}", topic=why.partition(",")[0])
+            local = functools.partial(kernel, **params)
+            return functools.partial(labelled.sharing.run, local, split)
+
+        arrays = partition.run_locally(on_device, labelled, *operands, is_alone=is_alone)
         return fingerprint.mark(arrays, (name, backend, sorted(params.items())))
 
+    def lower(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+        is_alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
+        rule = mlir.lower_fun(functools.partial(run, platform, is_alone), multiple_results=True)
+        return rule(context, *operands, **params)
+
     for platform in (None, "cpu", "cuda"):
-        rule = mlir.lower_fun(functools.partial(run, platform or "other"), multiple_results=True)
-        mlir.register_lowering(primitive, rule, platform=platform)
+        mlir.register_lowering(primitive, functools.partial(lower, platform or "other"), platform)
     if kernels or split_reference:
         partition.allow_partitioning(primitive)
     return primitive

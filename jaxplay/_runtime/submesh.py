@@ -19,8 +19,12 @@ def with_named_shardings(
     A sharding that even this mesh cannot express becomes one that it can. XLA then moves the data.
     """
     devices = np.array(list(arrays[0].sharding.devices_indices_map(_divisible_shape(arrays[0]))))
-    sizes = [prime for size in mesh.axis_sizes or devices.shape for prime in _prime_factors(size)]
-    finer = Mesh(devices.reshape(sizes), [f"part{number}" for number in range(len(sizes))])
+    parts = {
+        f"{name}/{number}": prime
+        for name, size in (mesh.shape or {"devices": devices.size}).items()
+        for number, prime in enumerate(_prime_factors(size))
+    }
+    finer = Mesh(devices.reshape(*parts.values()), tuple(parts))
     return finer, [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(finer, _spec(x, finer)))
         for x in arrays

@@ -1,4 +1,4 @@
-"""The data- and tensor-parallel example, on host devices."""
+"""The parallel example, on host devices. Its second axis spans the two processes."""
 
 import re
 
@@ -16,4 +16,5 @@ def test_every_split_gives_the_same_losses():
     wanted = losses("--unsplit")
     assert wanted[1] < wanted[0] < 4.5
     np.testing.assert_allclose(losses(), wanted, rtol=1e-3)
-    np.testing.assert_allclose(losses("--processes=2"), wanted, rtol=1e-3)
+    for split in ("heads", "sequence", "ring"):
+        np.testing.assert_allclose(losses("--processes=2", f"--split={split}"), wanted, rtol=1e-3)

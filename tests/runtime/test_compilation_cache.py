@@ -13,8 +13,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxplay
 from jaxplay._runtime import compile, fingerprint
-from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.primitive import define_primitive
+from jaxplay._runtime.split import Signature
 from tests.helpers import assert_close, normal, ones, training
 
 SETTINGS = {

@@ -19,7 +19,7 @@ from jaxplay._runtime.features import Pass, Support
 
 _FEATURES = frozenset(
     {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds", "kept"}
-    | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
+    | {"ring", "bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
     | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
 SUPPORT = Support(dict.fromkeys(Pass, _FEATURES) | {Pass.FORWARD: _FEATURES | FOR_SERVING})

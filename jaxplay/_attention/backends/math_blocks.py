@@ -77,7 +77,9 @@ def gradients(
 
         def terms(varied: dict[str, jax.Array]) -> Arrays:
             part = block.x.replace(**varied)
-            return list(_terms(_logits(part, block.spec, policy), top, part, block.spec, policy))
+            return list(
+                terms_of(wide_logits(part, block.spec, policy), top, part, block.spec, policy)
+            )
 
         def gradients() -> dict[str, jax.Array]:
             return jax.vjp(terms, {name: block.x[name] for name in totals})[1](own)[0]
@@ -98,9 +100,9 @@ def _sums(x: Operands, spec: Spec, policy: Policy) -> _Sums:
         old = _Sums(*map(block.take, _SUMS, whole))
 
         def added() -> _Sums:
-            logits = _logits(block.x, block.spec, policy)
+            logits = wide_logits(block.x, block.spec, policy)
             top = jnp.maximum(old.top, jnp.swapaxes(lax.stop_gradient(logits).max(-1), -1, -2))
-            total, values = _terms(logits, top, block.x, block.spec, policy)
+            total, values = terms_of(logits, top, block.x, block.spec, policy)
             rescale = jnp.exp(old.top - top)
             total, values = total + old.total * rescale, values + old.values * rescale[..., None]
             return _Sums(lax.stop_gradient(top), total, values)
@@ -116,11 +118,11 @@ def _sums(x: Operands, spec: Spec, policy: Policy) -> _Sums:
     return _for_each_block(x, spec, add, _Sums(top, zeros, values))
 
 
-def _logits(x: Operands, spec: Spec, policy: Policy) -> jax.Array:
+def wide_logits(x: Operands, spec: Spec, policy: Policy) -> jax.Array:
     return math.masked_logits(x, spec, dataclasses.replace(policy, narrow_math=False))[0]
 
 
-def _terms(
+def terms_of(
     logits: jax.Array, top: jax.Array, x: Operands, spec: Spec, policy: Policy
 ) -> tuple[jax.Array, jax.Array]:
     """What a block adds to the total and to the values."""

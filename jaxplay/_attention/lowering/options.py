@@ -12,7 +12,7 @@ from jaxplay._runtime.kernel import Source
 # Every kernel back end has these in the forward, the backward and the tangent.
 FEATURES = frozenset(
     {"bias", "mask", "scale", "sinks", "band", "query_segments", "key_segments", "seeds", "kept"}
-    | {"bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
+    | {"ring", "bounds", "moving_band", "has_lengths", "soft_cap", "dropout_rate", "shared_dropout"}
     | {"heads_first", "deterministic", "returns_residual", "score_mod", "mask_mod", "block_mask"}
 )
 

@@ -81,7 +81,8 @@ def tangents(
     """Of the output and the log-sum-exp, on the kernels of this back end."""
     direction = along.replace(sinks=None)
     output, log_sum_exp = jnp.zeros_like(results.output), jnp.zeros_like(results.log_sum_exp)
-    if direction.names == ("value",):  # The output is linear in the values.
+    # The output is linear in the values. A step of a ring has too few keys to normalise it.
+    if direction.names == ("value",) and spec.ring is None:
         output = backend.forward(x.replace(**direction), spec, policy)[0]
     elif direction:
         output, log_sum_exp = backend.tangent(x, spec, policy, results, direction)

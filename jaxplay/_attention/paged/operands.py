@@ -15,7 +15,7 @@ from jaxplay._attention import convert, operands, quantised
 from jaxplay._attention.arguments import Checked
 from jaxplay._attention.operands import Operands, Sizes
 from jaxplay._attention.spec import Policy, Spec, residual_type
-from jaxplay._runtime.partition import Labels
+from jaxplay._runtime.split import Labels
 
 
 def to_operands(

@@ -15,6 +15,7 @@ from jaxplay._attention import select
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged import reference
 from jaxplay._attention.paged.operands import labels, sizes_of
+from jaxplay._attention.sharing import PagedSharing
 from jaxplay._attention.spec import Policy, Spec, residual_type
 from jaxplay._explain import operations, predict
 from jaxplay._explain.operations import Facts, reasons_against
@@ -22,9 +23,9 @@ from jaxplay._runtime import partition
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.jaxprs import Equation
 from jaxplay._runtime.operands import Names
-from jaxplay._runtime.partition import Signature
 from jaxplay._runtime.primitive import Arrays, Batched, MappedAxis, define_primitive
 from jaxplay._runtime.select import Choice
+from jaxplay._runtime.split import Signature
 
 
 def attention(x: Operands, spec: Spec, policy: Policy) -> Sequence[jax.Array]:
@@ -43,6 +44,8 @@ def _signature(*arrays: jax.Array, names: Names, spec: Spec, **_: object) -> Sig
             jax.ShapeDtypeStruct((*rows, size), query.dtype),
             jax.ShapeDtypeStruct(rows, residual_type(query.dtype)),
         ],
+        names,
+        PagedSharing(query.shape[-2], arrays[1].shape[-2]),
     )
 
 

@@ -1,0 +1,1 @@
+"""Attention on a sequence that is split over a ring of devices."""

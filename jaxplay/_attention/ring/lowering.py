@@ -1,0 +1,80 @@
+"""What the primitives lower to on a ring.
+
+The ring is one of their options, so it has every derivative that they have.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxplay._attention import parts, passes
+from jaxplay._attention.backends import math_parts
+from jaxplay._attention.lowering import key_offset
+from jaxplay._attention.passes import RESULTS, Inputs
+from jaxplay._attention.ring import chunks, layout
+from jaxplay._attention.ring.rotation import Part, Rotation
+from jaxplay._attention.spec import Policy, Spec, residual_type
+from jaxplay._runtime.operands import Names
+from jaxplay._runtime.primitive import Arrays
+
+
+def run(
+    function: Callable[..., Arrays], is_fused: bool, inputs: Inputs, spec: Spec, **params: Any
+) -> Arrays:
+    """`function` is the pass on one device."""
+    policy, active = params["policy"], params.get("active")
+
+    def on_device(inputs: Inputs, spec: Spec) -> Arrays:
+        return function(inputs, spec=spec, **params)
+
+    # These need sums along whole rows of scores, which no step has.
+    is_corrected = is_fused and active is not None and key_offset.is_corrected(inputs.x, policy)
+    if is_corrected or len(inputs.directions) + (active is not None) > 1:
+        return _on_gathered_keys(on_device, inputs, spec, active)
+    part = on_device if is_fused else functools.partial(_on_math, policy, active)
+    return Rotation(part, inputs, spec, active).run()
+
+
+def _on_math(policy: Policy, active: Names | None, inputs: Inputs, spec: Spec) -> Arrays:
+    if not inputs.results:
+        return math_parts.forward(inputs.x, spec, policy)
+    formula = functools.partial(math_parts.linearised, inputs.results)
+    if active is None:
+        return passes.along(inputs, lambda x: formula(x, spec, policy))
+    return passes.backward(inputs, spec, policy, active, formula)
+
+
+def _on_gathered_keys(part: Part, inputs: Inputs, spec: Spec, active: Names | None) -> Arrays:
+    """Every device holds all keys and values, but still only its own queries."""
+    ring, rank = spec.ring, len(inputs.x.sizes.batch_shape)
+    assert ring is not None
+    line, length = ring.line, inputs.x.sizes.queries // ring.chunks
+
+    def gathered(array: jax.Array) -> jax.Array:
+        whole = lax.all_gather(array, line.axes, axis=rank, tiled=True)
+        return layout.from_zigzag(whole, line.count, rank) if ring.zigzag else whole
+
+    def of_chunk(number: int, queries: chunks.Side) -> Arrays:
+        own = chunks.joined(inputs, queries, keys, *chunks.cut(inputs, None, 1))
+        start = ring.start(line.index(), number, length)
+        x, located = parts.starting_at(own.x, spec.replace(ring=None), start, 0)
+        return part(own._replace(x=x), located)
+
+    def whole(name: str, *pieces: jax.Array) -> jax.Array:
+        if (label := chunks.along(name, pieces[0], rank)[0]) == "queries":
+            return jnp.concatenate(pieces, rank)
+        total = functools.reduce(
+            jnp.add, (each.astype(residual_type(each.dtype)) for each in pieces)
+        )
+        if label == "keys":
+            total = layout.to_zigzag(total, line.count, rank) if ring.zigzag else total
+            total = lax.psum_scatter(total, line.axes, scatter_dimension=rank, tiled=True)
+        return total.astype(pieces[0].dtype)
+
+    (keys,) = jax.tree.map(gathered, chunks.cut(inputs, "keys", 1))
+    results = map(of_chunk, range(ring.chunks), chunks.cut(inputs, "queries", ring.chunks))
+    return list(map(whole, active or RESULTS, *results))
