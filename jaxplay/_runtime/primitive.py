@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxplay._runtime import fingerprint, partition, repeats
+from jaxplay._runtime import ahead, compile, fingerprint, partition, repeats
 from jaxplay._runtime.checks import Shaped
-from jaxplay._runtime.select import Choice, logger, warn_once, why_not_concrete
+from jaxplay._runtime.select import Choice, logger, quietly, warn_once, why_not_concrete
 from jaxplay._runtime.split import Function, Signature, Split
 
 Arrays = Sequence[jax.Array]
@@ -51,9 +52,26 @@ def define_primitive(
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(
-        lambda *types, **params: partition.result_types(signature(*types, **params), types)
-    )
+
+    def identity(types: Sequence[Shaped], params: dict[str, Any]) -> Hashable:
+        return name, *((x.shape, x.dtype) for x in types), *sorted(params.items())
+
+    def plan(types: Sequence[Shaped], params: dict[str, Any], compiler: ahead.Compiler) -> None:
+        assert choose is not None and kernels is not None
+        with quietly(True):
+            backend, policy = choose(*types, **params).backend, params["policy"]
+        if backend in kernels:
+            device = dataclasses.replace(policy.device, compiler=compiler)
+            own = {**params, "policy": dataclasses.replace(policy, device=device)}
+            arrays = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types)
+            jax.eval_shape(functools.partial(kernels[backend], **own), *arrays)
+
+    @primitive.def_abstract_eval
+    def _(*types: ShapedArray, **params: Any) -> list[ShapedArray]:
+        device = params["policy"].device if kernels else None
+        if device is not None and device.compiler is compile.cubin:
+            ahead.expect(identity(types, params), functools.partial(plan, types, params))
+        return partition.result_types(signature(*types, **params), types)
 
     def is_split_here(types: Sequence[Shaped], params: dict[str, Any]) -> bool:
         """On the policy's device, whichever platform this is."""
@@ -103,7 +121,10 @@ def define_primitive(
     def lower(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
         is_alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
         rule = mlir.lower_fun(functools.partial(run, platform, is_alone), multiple_results=True)
-        return rule(context, *operands, **params)
+        results = rule(context, *operands, **params)
+        if kernels:
+            ahead.forget(identity(context.avals_in, params))
+        return results
 
     for platform in (None, "cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(lower, platform or "other"), platform)

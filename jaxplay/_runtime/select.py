@@ -14,7 +14,16 @@ logger = logging.getLogger("jaxplay")
 
 
 class BackendUnavailableError(RuntimeError):
-    """None of the allowed back ends can run a call. The message gives each one's reasons."""
+    """None of the allowed back ends can run a call. The message gives each one's reasons.
+
+    Examples:
+        >>> q = jnp.ones((1, 8, 1, 20))  # flash takes neither float32 nor this size.
+        >>> try:
+        ...     jaxplay.dot_product_attention(q, q, q, implementation="flash")
+        ... except jaxplay.BackendUnavailableError as error:
+        ...     print(str(error).splitlines()[0])
+        flash attention cannot run this call:
+    """
 
 
 BackendUnavailableError.__module__ = "jaxplay"
@@ -70,11 +79,12 @@ def why_not_concrete(*arrays: Shaped) -> list[str]:
 
 
 _warned: set[str] = set()
+quietly = jax.make_user_context(False)  # While a call is planned that may never run.
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
     """Warns the first time that `topic`, by default the message itself, comes up."""
-    if (topic or message) not in _warned:
+    if (topic or message) not in _warned and not quietly.value:
         _warned.add(topic or message)
         warnings.warn(message, stacklevel=2)
 

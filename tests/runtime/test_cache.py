@@ -1,17 +1,22 @@
 import concurrent.futures
 import dataclasses
+import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
+import jaxplay
 from jaxplay._conv.backends import partials
-from jaxplay._runtime import cache, compile
+from jaxplay._runtime import ahead, cache, compile
 from jaxplay._runtime.arguments import ArgumentLayout
 from jaxplay._runtime.kernel import Kernel, included_by
+from tests.helpers import lower_for_cuda, shaped
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +53,9 @@ def test_a_folder_that_cannot_be_written_only_loses_the_caching(folder):
     assert cache.cached("key", lambda: b"second") == b"second"
 
 
-def test_processes_race_for_the_same_entries(folder):
+@pytest.mark.parametrize(("megabytes", "kept"), [(100, 60), (1, 5)])
+def test_processes_race_for_the_same_entries(folder, monkeypatch, megabytes, kept):
+    monkeypatch.setenv("JAXPLAY_CACHE_MEGABYTES", str(megabytes))
     script = """
 import runpy, sys
 cached = runpy.run_path(sys.argv[1])["cached"]
@@ -58,7 +65,30 @@ for key in range(60):
 """
     racers = [subprocess.Popen([sys.executable, "-c", script, cache.__file__]) for _ in range(4)]
     assert [racer.wait() for racer in racers] == [0] * 4
-    assert [entry.suffix for entry in folder.iterdir()] == [".kernel"] * 60
+    suffixes = [entry.suffix for entry in folder.iterdir()]
+    # Room that another process's draft took may stay empty.
+    assert set(suffixes) == {".kernel"}
+    assert len(suffixes) == kept if kept == 60 else len(suffixes) <= kept
+
+
+def test_past_the_limit_the_entries_used_longest_ago_go(folder, monkeypatch):
+    monkeypatch.setenv("JAXPLAY_CACHE_MEGABYTES", "1")
+    folder.mkdir()
+    (folder / "notes.kernel").write_bytes(bytes(2**21))  # Not the cache's own.
+    for age, key in enumerate("abc"):
+        cache.cached(key, lambda: bytes(300_000))
+        os.utime(cache._path(key), (age, age))
+    assert cache.load("a")
+    cache.cached("d", lambda: bytes(300_000))
+    assert [key for key in "abcd" if cache.load(key)] == ["a", "c", "d"]
+    assert (folder / "notes.kernel").exists()
+
+
+@pytest.mark.parametrize("limit", ["much", "-1", "nan"])
+def test_a_bad_limit_is_named(monkeypatch, limit):
+    monkeypatch.setenv("JAXPLAY_CACHE_MEGABYTES", limit)
+    with pytest.raises(ValueError, match="JAXPLAY_CACHE_MEGABYTES must be a number"):
+        cache.cached("key", bytes)
 
 
 def test_a_kernel_depends_on_the_headers_that_it_includes_and_no_others():
@@ -99,3 +129,47 @@ def test_threads_compile_at_once_and_later_calls_read_the_disk(folder):
 def test_arguments_that_disagree_with_the_kernel_do_not_compile():
     with pytest.raises(RuntimeError, match=r"(?s)could not compile sum.*static assertion"):
         compile.compile_kernel(small_kernel(np.float16, split_stride=0), (9, 0))
+
+
+@pytest.fixture
+def lower_with(monkeypatch, hopper):
+    """A function that lowers two convolutions, given a stand-in for NVRTC."""
+    monkeypatch.setattr(ahead, "_waiting", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(compile, "_background", compile._Background())
+
+    def lower(stand_in):
+        def layers(x, w):
+            return jaxplay.conv(jaxplay.conv(x, w, groups=8), w[:2], groups=8)
+
+        jax.clear_caches()
+        compile.cubin.cache_clear()
+        with mock.patch.object(compile, "compile_kernel", stand_in):
+            lower_for_cuda(layers, shaped(2, 99, 8), shaped(3, 1, 8))
+
+    yield lower
+    compile.cubin.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.mark.nvrtc
+def test_a_programs_kernels_compile_at_once_and_each_only_once(lower_with):
+    both, compiled = threading.Barrier(2, timeout=60), []
+
+    def stand_in(kernel, _):
+        both.wait()
+        compiled.append(kernel)
+        return b"code", ""
+
+    lower_with(stand_in)
+    lower_with(stand_in)
+    assert len(compiled) == len(set(compiled)) == 2
+
+
+@pytest.mark.nvrtc
+def test_a_long_wait_is_explained_once(lower_with, monkeypatch, caplog, folder):
+    monkeypatch.setattr(compile, "_QUIET_SECONDS", 0)
+    lower_with(lambda *_: (b"code", ""))
+    assert caplog.messages == [
+        f"jaxplay is compiling its CUDA kernels. Later runs will find them in {folder}."
+    ]
