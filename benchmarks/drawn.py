@@ -1,4 +1,4 @@
-"""Times attention on shapes that nobody tuned for, drawn from a seed. The worst come first."""
+"""Times an operation on shapes that nobody tuned for, drawn from a seed. The worst come first."""
 
 import argparse
 import json
@@ -14,17 +14,22 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks import attention, report
-from benchmarks.cases import Attention
-from benchmarks.measure import measure
+from benchmarks import report
+from benchmarks.cases import Attention, Case, Conv
+from benchmarks.measure import OPERATIONS, measure
 from jaxplay.backends import cuda
 
 # Those that compile in seconds.
-PEERS = ["jax-xla", "jax-cudnn", "fa3", "torch-flash", "torch-cudnn", "torch-efficient"]
+PEERS = {
+    "attention": ["jax-xla", "jax-cudnn", "fa3", "torch-flash", "torch-cudnn", "torch-efficient"],
+    "conv": ["lax.conv"],
+}
+AUTOMATIC = {"attention": "jaxplay", "conv": "jaxplay-auto"}
 SHORTEST = 15  # Microseconds. A shorter call times little but its launch.
 
 _SIZES = (16, 24, 32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 192, 256, 320, 384, 512)
 _HEADS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64)
+_CHANNELS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 144, 192, 256, 320, 384, 512, 768, 1024, 2048)
 _FLOORS = (4, 1000)  # Of the forward, in microseconds.
 
 
@@ -34,7 +39,7 @@ def _spread(generator: random.Random, least: int, most: int) -> int:
     return round(2 ** (round(exponent) if generator.random() < 0.5 else exponent))
 
 
-def _draw(generator: random.Random) -> Attention:
+def _draw_attention(generator: random.Random) -> Attention:
     batch, keys = _spread(generator, 1, 4096), _spread(generator, 8, 65536)
     queries = generator.choices([keys, _spread(generator, 8, 65536), 1], (6, 3, 1))[0]
     heads, size = generator.choice(_HEADS), generator.choice(_SIZES)
@@ -51,10 +56,41 @@ def _draw(generator: random.Random) -> Attention:
     )
 
 
-def draw(seed: int, count: int) -> list[Attention]:
+def _draw_conv(generator: random.Random) -> Conv:
+    rank, inputs = generator.choices([1, 2, 3], (3, 6, 1))[0], generator.choice(_CHANNELS)
+    kind = generator.choices(
+        ["dense", "pointwise", "depthwise", "grouped", "stem"], (4, 2, 3, 1, 1)
+    )[0]
+    outputs = generator.choice([inputs, inputs, 2 * inputs, generator.choice(_CHANNELS)])
+    taps = generator.choice({1: (2, 3, 4, 5, 7, 9), 2: (3, 3, 3, 5), 3: (3,)}[rank])
+    stride, groups = generator.choice((1, 1, 1, 2)), 1
+    if kind == "pointwise":
+        taps = 1
+    elif kind == "depthwise":
+        outputs = groups = inputs
+        taps = generator.choice({1: (3, 4, 15, 31), 2: (3, 3, 5, 7), 3: (3, 5)}[rank])
+    elif kind == "grouped":
+        outputs, groups = inputs, generator.choice([n for n in (2, 4, 8, 32) if inputs % n == 0])
+    elif kind == "stem":
+        inputs, outputs, taps = (
+            generator.choice((1, 3, 4)),
+            min(outputs, 128),
+            generator.choice((3, 7)),
+        )
+    dilation = generator.choices([1, 2, 4], (8, 1, 1))[0] if stride == 1 < taps else 1
+    size = (_spread(generator, *{1: (128, 65536), 2: (7, 512), 3: (8, 128)}[rank]),) * rank
+    batch = _spread(generator, 1, 512)
+    dtype = generator.choices(["bfloat16", "float16", "float32"], (5, 3, 2))[0]
+    name = f"{batch} x {size[0]}^{rank}, {inputs} to {outputs}, {taps} taps, {dtype}"
+    options = {"stride": stride, "dilation": dilation, "groups": groups}
+    name += "".join(f", {option} {value}" for option, value in options.items() if value > 1)
+    return Conv(name, "drawn", batch, size, inputs, outputs, (taps,) * rank, dtype, **options)
+
+
+def draw(seed: int, count: int, operation: str = "attention") -> list[Case]:
     generator, cases = random.Random(seed), []
     while len(cases) < count:
-        case = _draw(generator)
+        case = (_draw_attention if operation == "attention" else _draw_conv)(generator)
         elements = sum(map(math.prod, case.shapes))
         if elements <= 2**28 and _FLOORS[0] <= case.floor("fwd") <= _FLOORS[1]:
             cases.append(case)
@@ -62,7 +98,7 @@ def draw(seed: int, count: int) -> list[Attention]:
 
 
 def table(rows: Sequence[report.Row]) -> Iterator[str]:
-    yield "| Batch x queries x keys, heads x size | Mode | jaxplay | Best peer | Speed-up |"
+    yield "| Shape | Mode | jaxplay | Best peer | Speed-up |"
     yield "|---|---|---|---|---|"
     counted = []
     for row in sorted(rows, key=lambda row: report.speedup(row) or 0):
@@ -84,8 +120,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drawn", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=40)
-    names = list(attention.IMPLEMENTATIONS)[1:]
-    parser.add_argument("--peers", nargs="*", choices=names, default=PEERS, metavar="PEER")
+    parser.add_argument("--operation", choices=list(OPERATIONS), default="attention")
+    names = [name for each in OPERATIONS.values() for name in each.IMPLEMENTATIONS]
+    parser.add_argument("--peers", nargs="*", choices=names, metavar="PEER")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=8, help="cases to compile and hold at once")
     parser.add_argument("--output", type=Path, help="a JSON file for every time")
@@ -95,9 +132,12 @@ def main() -> int:
     if not cuda.is_available():
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
 
-    work = [(case, mode) for case in draw(options.seed, options.shapes) for mode in case.modes]
+    cases, own = draw(options.seed, options.shapes, options.operation), AUTOMATIC[options.operation]
+    work = [(case, mode) for case in cases for mode in case.modes]
+    peers = PEERS[options.operation] if options.peers is None else options.peers
     device, rows = jax.devices()[0].device_kind, []
-    for row in measure(work, ["jaxplay", *options.peers], options.rounds, options.jobs):
+    for row in measure(work, [own, *peers], options.rounds, options.jobs):
+        row["results"] = {"jaxplay": row["results"].pop(own), **row["results"]}
         rows.append(row)
         print(f"[{len(rows)}/{len(work)}] {row['case']} {row['mode']}", file=sys.stderr)
         if options.output:

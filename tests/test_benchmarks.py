@@ -55,6 +55,7 @@ def test_a_wrong_or_refusing_implementation_gets_no_time():
 
 def test_drawn_shapes_repeat_and_are_listed_worst_first():
     assert drawn.draw(5, 8) == drawn.draw(5, 8) != drawn.draw(6, 8)
+    assert drawn.draw(5, 8, "conv") == drawn.draw(5, 8, "conv") != drawn.draw(6, 8, "conv")
 
     def row(case, own, peer):
         results = {"jaxplay": own, "jax-xla": {"microseconds": peer}}
