@@ -106,8 +106,11 @@ def train(
     # Only float16 has so little range that gradients need scaling.
     scale = jaxplay.LossScale() if options.dtype == "float16" else jaxplay.LossScale(1, factor=1)
     state = optimiser.init(params), scale
-    print("Compiling. Each operation reports its back end:", flush=True)
-    with showing_back_ends():
+    batch = jax.ShapeDtypeStruct((options.batch, options.length + 1), np.int32)
+    rows = jaxplay.explain(loss_of, params, batch).rows
+    used = ", ".join(sorted({f"{row.op} on {row.backend}" for row in rows}))
+    print(f"Compiling, with {used}.", "" if options.why else "--why gives the reasons.", flush=True)
+    with showing_back_ends() if options.why else contextlib.nullcontext():
         jax.block_until_ready(step(params, state, next_batch()))
 
     losses: list[jax.Array] = []
@@ -181,6 +184,7 @@ def parse_arguments() -> tuple[argparse.Namespace, np.ndarray]:
         default="auto",
         help="`kernels` runs only jaxplay's own, and `xla` none of them",
     )
+    parser.add_argument("--why", action="store_true", help="list each back end and its reasons")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save-losses", type=Path, metavar="FILE", help="each step's, as JSON")
     options = parser.parse_args()

@@ -21,6 +21,12 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
 
     A query whose mask hides every key gives zeros, where Equinox gives the mean of the values.
     Dropout draws another mask than Equinox's from the same key.
+
+    Examples:
+        >>> layer = jaxplay.equinox.MultiheadAttention(4, 64, key=jax.random.key(0))
+        >>> x = jnp.ones((16, 64))
+        >>> layer(x, x, x).shape
+        (16, 64)
     """
 
     def __call__(
@@ -68,7 +74,11 @@ def swap_attention(model: _Model) -> _Model:
     The weights are shared, and keep their places in the tree. Subclasses are left alone, as they
     may compute something else.
 
-    >>> model = swap_attention(model)
+    Examples:
+        >>> import equinox as eqx
+        >>> model = [eqx.nn.MultiheadAttention(4, 64, key=jax.random.key(0))]
+        >>> type(jaxplay.equinox.swap_attention(model)[0]).__module__
+        'jaxplay.equinox'
     """
 
     def is_stock(node: object) -> bool:

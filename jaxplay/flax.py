@@ -1,9 +1,7 @@
 """jaxplay in Flax's layers, linen and nnx alike. Importing this module does not need Flax.
 
->>> flax.linen.MultiHeadAttention(num_heads=8, attention_fn=attention_fn)
->>> flax.linen.Conv(64, (3, 3), conv_general_dilated=conv_general_dilated)
-
-Layers with no such hook, such as `ConvTranspose`, need `jaxplay.accelerate`.
+Pass each function to a layer's argument of the same name. Layers with no such hook, such as
+`ConvTranspose`, need `jaxplay.accelerate`.
 """
 
 import dataclasses
@@ -54,6 +52,20 @@ def attention_fn(
 
     Give it `score_mod` and `mask_mod` with `functools.partial`. A layer passes on a `BlockMask` as
     its `mask`.
+
+    The other arguments are those of Flax's function: arrays are `(..., length, heads, size)`,
+    and a mask or a bias broadcasts to `(..., heads, queries, keys)`.
+
+    Raises:
+        TypeError: As for `jaxplay.dot_product_attention`.
+        ValueError: The same, or linen's einsum hooks come with `is_causal`, a mod or a `BlockMask`.
+
+    Examples:
+        >>> import flax.linen
+        >>> layer = flax.linen.MultiHeadAttention(4, attention_fn=jaxplay.flax.attention_fn)
+        >>> x = jnp.ones((2, 16, 64))
+        >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+        (2, 16, 64)
     """
     if qk_attn_weights_einsum or attn_weights_value_einsum:
         if is_causal:

@@ -12,17 +12,20 @@ from jaxplay.backends import cuda
 from tests.examples import ROOT
 from tests.helpers import shaped
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 CHIPS = [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0)]
 TYPES = ["float16", "bfloat16", "float32", "float64"]
 
 
 @pytest.mark.nvrtc
+@pytest.mark.half_slow
 @pages
 def test_snippets_run(page):
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(snippet, {"__name__": page.stem})
+    names = {"__name__": "__main__"}  # A snippet may go on from the one before.
+    with jax.numpy_rank_promotion("allow"):
+        for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(snippet, names)
 
 
 @pages

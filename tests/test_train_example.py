@@ -21,6 +21,7 @@ def test_it_learns_the_users_text(tmp_path):
         tmp_path / "text",
         *TINY,
         "--dtype=float16",
+        "--why",
         "--save-losses",
         tmp_path / "losses",
         JAX_PLATFORMS="cpu",
@@ -30,6 +31,13 @@ def test_it_learns_the_users_text(tmp_path):
     assert losses[0] > 5 > 0.5 > losses[-1]
     for expected in ("runs on math", "runs on xla", "no CUDA device", "tokens/s", "quick brown"):
         assert expected in done.stdout
+
+
+@pytest.mark.slow
+def test_it_opens_with_a_few_lines():
+    opening = run(*TINY, JAX_PLATFORMS="cpu").stdout.partition("\nstep")[0].splitlines()
+    assert len(opening) == 2
+    assert "attention on math, conv on xla" in opening[1]
 
 
 @pytest.mark.half_slow
@@ -54,7 +62,14 @@ def test_every_precision_gives_the_loss_curve_of_xla(tmp_path):
     def train(choice):
         backend, dtype = choice
         path = tmp_path / f"{backend}-{dtype}"
-        done = run(f"--backend={backend}", f"--dtype={dtype}", "--steps=200", "--save-losses", path)
+        done = run(
+            f"--backend={backend}",
+            f"--dtype={dtype}",
+            "--steps=200",
+            "--why",
+            "--save-losses",
+            path,
+        )
         assert done.returncode == 0, done.stderr
         print(done.stdout)
         if backend == "kernels":

@@ -116,10 +116,6 @@ def dot_product_attention(
     The order is: scale, soft cap, bias, `score_mod`, masks, softmax, dropout. A query that sees no
     key gives zeros and zero gradients.
 
-    >>> q = k = v = jnp.ones((2, 1024, 8, 64), jnp.bfloat16)
-    >>> dot_product_attention(q, k, v, is_causal=True).shape
-    (2, 1024, 8, 64)
-
     Args:
         query: `(..., T, N, H)`.
         key: `(..., S, K, H)`, where `K` divides `N`. Of the query's type, or under a 16-bit
@@ -152,6 +148,16 @@ def dot_product_attention(
 
     Returns:
         `(..., T, N, V)` in the type of `query`; with `return_residual`, a pair.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> q = k = v = jnp.ones((2, 1024, 8, 64), jnp.bfloat16)
+        >>> jaxplay.dot_product_attention(q, k, v, is_causal=True).shape
+        (2, 1024, 8, 64)
     """
     spec, checked = check(
         query,
@@ -196,10 +202,6 @@ def scaled_dot_product_attention(
 ) -> jax.Array:
     """Attention with PyTorch's arguments and layout. The kernels read that layout in place.
 
-    >>> q = k = v = jnp.ones((2, 8, 1024, 64), jnp.bfloat16)
-    >>> scaled_dot_product_attention(q, k, v, is_causal=True).shape
-    (2, 8, 1024, 64)
-
     Args:
         query: `(..., N, T, H)`.
         key: `(..., K, S, H)`.
@@ -216,6 +218,16 @@ def scaled_dot_product_attention(
 
     Returns:
         `(..., N, T, V)`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> q = k = v = jnp.ones((2, 8, 1024, 64), jnp.bfloat16)
+        >>> jaxplay.scaled_dot_product_attention(q, k, v, is_causal=True).shape
+        (2, 8, 1024, 64)
     """
     spec, checked = check_heads_first(
         query,

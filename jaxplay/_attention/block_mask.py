@@ -34,6 +34,12 @@ class BlockMask:
     Make one with `jaxplay.block_mask` or `BlockMask.from_blocks`, and pass it to attention as
     `mask`. It acts as `to_dense()` would, so a `query_offset` does not move it. It is a pytree, and
     Jupyter draws it.
+
+    Examples:
+        >>> q = jnp.ones((1, 256, 2, 64))
+        >>> diagonal = jaxplay.BlockMask.from_blocks(jnp.eye(2, dtype=bool), 128)
+        >>> jaxplay.dot_product_attention(q, q, q, mask=diagonal).shape
+        (1, 256, 2, 64)
     """
 
     _states: jax.Array  # (..., query blocks, key blocks)
@@ -48,14 +54,19 @@ class BlockMask:
     ) -> "BlockMask":
         """A mask of whole blocks, such as those that a model picks from its data.
 
-        >>> BlockMask.from_blocks(jnp.eye(8, dtype=bool), 128).to_dense().shape
-        (1024, 1024)
-
         Args:
             visible: Boolean, `(..., query blocks, key blocks)`. The leading axes broadcast to the
                 batch and the heads, as those of a mask array do. May be traced.
             block_size: The queries and keys of a block: a pair, or one integer for both.
             mask_mod: Hides further scores within the visible blocks.
+
+        Raises:
+            TypeError: An argument has the wrong type. The message names it.
+            ValueError: An argument has the wrong shape or value. The message names it.
+
+        Examples:
+            >>> jaxplay.BlockMask.from_blocks(jnp.eye(8, dtype=bool), 128).to_dense().shape
+            (1024, 1024)
         """
         require_kind("visible", flags := as_shaped("visible", visible), np.bool_, "boolean")
         if len(flags.shape) < 2:
@@ -160,16 +171,24 @@ def block_mask(
 ) -> BlockMask:
     """Finds once which blocks `mask_mod` hides, for any number of attention calls.
 
-    >>> blocks = block_mask(lambda batch, head, query, key: query >= key, None, None, 512, 512)
-    >>> float(blocks.density)
-    0.625
-
     Args:
         mask_mod: As for `dot_product_attention`.
         batch: The number of examples, or None if `mask_mod` ignores which it is given.
         heads: The number of query heads, or None likewise.
         queries: The length of the queries.
         keys: The length of the keys.
+
+    Returns:
+        A `BlockMask`, to pass to attention as `mask`.
+
+    Raises:
+        TypeError: `mask_mod` has the wrong signature, or does not return a boolean.
+        ValueError: A count is below 1, or is None although `mask_mod` reads that index.
+
+    Examples:
+        >>> causal = jaxplay.block_mask(lambda b, h, query, key: query >= key, None, None, 512, 512)
+        >>> float(causal.density)
+        0.625
     """
     mod, arrays = trace_mask_mod(mask_mod)
     planes = []

@@ -18,17 +18,26 @@ def merge_attention(
 
     It is differentiable. A part that saw no key counts for nothing. Give `sinks` to one part only.
 
-    >>> q = k = v = jnp.ones((2, 64, 8, 32))
-    >>> parts = [dot_product_attention(q, k[:, s], v[:, s], return_residual=True)
-    ...          for s in (slice(0, 40), slice(40, 64))]
-    >>> output, residual = merge_attention(*zip(*parts))
-
     Args:
         outputs: Of each part, all of one shape `(..., V)`.
         residuals: The log-sum-exp of each part, `(...,)`, from `return_residual`.
 
     Returns:
         The output and the log-sum-exp of the whole.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+
+    Examples:
+        >>> q = k = v = jnp.ones((2, 64, 8, 32))
+        >>> parts = [
+        ...     jaxplay.dot_product_attention(q, k[:, some], v[:, some], return_residual=True)
+        ...     for some in (slice(0, 40), slice(40, 64))
+        ... ]
+        >>> output, residual = jaxplay.merge_attention(*zip(*parts))
+        >>> output.shape, residual.shape
+        ((2, 64, 8, 32), (2, 64, 8))
     """
     parts, sums = _check("outputs", outputs), _check("residuals", residuals)
     if len(parts) != len(sums):

@@ -26,8 +26,14 @@ class SDPAParams:
     Takes arrays, tracers or `jax.ShapeDtypeStruct`s, and keeps only shapes and types. The
     arguments are also its attributes.
 
-    >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.bfloat16)
-    >>> can_use_flash_attention(SDPAParams(q, q, q, is_causal=True), debug=True)
+    Raises:
+        TypeError: As for `scaled_dot_product_attention`.
+        ValueError: As for `scaled_dot_product_attention`.
+
+    Examples:
+        >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.bfloat16)
+        >>> cuda.SDPAParams(q, q, q, is_causal=True).is_causal
+        True
     """
 
     def __init__(
@@ -123,15 +129,45 @@ def _can_use(backend: str, params: SDPAParams, debug: bool) -> bool:
 
 
 def can_use_flash_attention(params: SDPAParams, debug: bool = False) -> bool:
-    """Whether `flash` can run this call and its gradient. `debug` logs each reason why not."""
+    """Whether `flash` can run this call and its gradient. `debug` logs each reason why not.
+
+    Raises:
+        TypeError: `params` is not an `SDPAParams`.
+
+    Examples:
+        >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.bfloat16)
+        >>> with cuda.assume_device((9, 0)):
+        ...     cuda.can_use_flash_attention(cuda.SDPAParams(q, q, q))
+        True
+    """
     return _can_use("flash", params, debug)
 
 
 def can_use_efficient_attention(params: SDPAParams, debug: bool = False) -> bool:
-    """Whether `efficient` can run this call and its gradient. `debug` logs each reason why not."""
+    """Whether `efficient` can run this call and its gradient. `debug` logs each reason why not.
+
+    Raises:
+        TypeError: `params` is not an `SDPAParams`.
+
+    Examples:
+        >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.float32)
+        >>> with cuda.assume_device((8, 0)):
+        ...     cuda.can_use_efficient_attention(cuda.SDPAParams(q, q, q))
+        True
+    """
     return _can_use("efficient", params, debug)
 
 
 def can_use_cudnn_attention(params: SDPAParams, debug: bool = False) -> bool:
-    """Whether `cudnn` can run this call and its gradient. `debug` logs each reason why not."""
+    """Whether `cudnn` can run this call and its gradient. `debug` logs each reason why not.
+
+    Raises:
+        TypeError: `params` is not an `SDPAParams`.
+
+    Examples:
+        >>> q = jax.ShapeDtypeStruct((2, 8, 1024, 64), jnp.float32)
+        >>> with cuda.assume_device((9, 0)):
+        ...     cuda.can_use_cudnn_attention(cuda.SDPAParams(q, q, q))
+        False
+    """
     return _can_use("cudnn", params, debug)

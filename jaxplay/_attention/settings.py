@@ -15,7 +15,12 @@ from jaxplay._runtime.device import current_device
 
 
 class SDPBackend(enum.Enum):
-    """The attention back ends, in their default order of preference."""
+    """The attention back ends, in their default order of preference.
+
+    Examples:
+        >>> [backend.value for backend in cuda.SDPBackend]
+        ['flash', 'efficient', 'cudnn', 'math']
+    """
 
     FLASH_ATTENTION = "flash"
     EFFICIENT_ATTENTION = "efficient"
@@ -54,52 +59,127 @@ def _enable(backend: str, enabled: bool) -> None:
 
 
 def enable_flash_sdp(enabled: bool) -> None:
-    """Turns the `flash` back end on or off, for the process or within an `sdpa_kernel`."""
+    """Turns the `flash` back end on or off, for the process or within an `sdpa_kernel`.
+
+    Raises:
+        TypeError: `enabled` is not True or False.
+
+    Examples:
+        >>> cuda.enable_flash_sdp(False)
+        >>> cuda.flash_sdp_enabled()
+        False
+        >>> cuda.enable_flash_sdp(True)
+    """
     _enable("flash", enabled)
 
 
 def enable_mem_efficient_sdp(enabled: bool) -> None:
-    """Turns the `efficient` back end on or off, for the process or within an `sdpa_kernel`."""
+    """Turns the `efficient` back end on or off, for the process or within an `sdpa_kernel`.
+
+    Raises:
+        TypeError: `enabled` is not True or False.
+
+    Examples:
+        >>> cuda.enable_mem_efficient_sdp(False)
+        >>> cuda.mem_efficient_sdp_enabled()
+        False
+        >>> cuda.enable_mem_efficient_sdp(True)
+    """
     _enable("efficient", enabled)
 
 
 def enable_cudnn_sdp(enabled: bool) -> None:
-    """Turns the `cudnn` back end on or off, for the process or within an `sdpa_kernel`."""
+    """Turns the `cudnn` back end on or off, for the process or within an `sdpa_kernel`.
+
+    Raises:
+        TypeError: `enabled` is not True or False.
+
+    Examples:
+        >>> cuda.enable_cudnn_sdp(False)
+        >>> cuda.cudnn_sdp_enabled()
+        False
+        >>> cuda.enable_cudnn_sdp(True)
+    """
     _enable("cudnn", enabled)
 
 
 def enable_math_sdp(enabled: bool) -> None:
-    """Turns the `math` back end on or off, for the process or within an `sdpa_kernel`."""
+    """Turns the `math` back end on or off, for the process or within an `sdpa_kernel`.
+
+    Raises:
+        TypeError: `enabled` is not True or False.
+
+    Examples:
+        >>> cuda.enable_math_sdp(False)
+        >>> cuda.math_sdp_enabled()
+        False
+        >>> cuda.enable_math_sdp(True)
+    """
     _enable("math", enabled)
 
 
 def flash_sdp_enabled() -> bool:
-    """Whether the `flash` back end is on, in this thread."""
+    """Whether the `flash` back end is on, in this thread.
+
+    Examples:
+        >>> cuda.flash_sdp_enabled()
+        True
+    """
     return _switches["flash"].value
 
 
 def mem_efficient_sdp_enabled() -> bool:
-    """Whether the `efficient` back end is on, in this thread."""
+    """Whether the `efficient` back end is on, in this thread.
+
+    Examples:
+        >>> cuda.mem_efficient_sdp_enabled()
+        True
+    """
     return _switches["efficient"].value
 
 
 def cudnn_sdp_enabled() -> bool:
-    """Whether the `cudnn` back end is on, in this thread."""
+    """Whether the `cudnn` back end is on, in this thread.
+
+    Examples:
+        >>> cuda.cudnn_sdp_enabled()
+        True
+    """
     return _switches["cudnn"].value
 
 
 def math_sdp_enabled() -> bool:
-    """Whether the `math` back end is on, in this thread."""
+    """Whether the `math` back end is on, in this thread.
+
+    Examples:
+        >>> cuda.math_sdp_enabled()
+        True
+    """
     return _switches["math"].value
 
 
 def allow_fp16_bf16_reduction_math_sdp(enabled: bool) -> None:
-    """Lets the `math` back end keep scores and softmax in the input type, not in float32."""
+    """Lets the `math` back end keep scores and softmax in the input type, not in float32.
+
+    Raises:
+        TypeError: `enabled` is not True or False.
+
+    Examples:
+        >>> cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        >>> cuda.fp16_bf16_reduction_math_sdp_allowed()
+        True
+        >>> cuda.allow_fp16_bf16_reduction_math_sdp(False)
+    """
     _narrow_math.set_global(as_flag("enabled", enabled))
 
 
 def fp16_bf16_reduction_math_sdp_allowed() -> bool:
-    """Whether the `math` back end keeps scores and softmax in the input type."""
+    """Whether the `math` back end keeps scores and softmax in the input type.
+
+    Examples:
+        >>> cuda.fp16_bf16_reduction_math_sdp_allowed()
+        False
+    """
     return _narrow_math.value
 
 
@@ -111,8 +191,13 @@ def sdpa_kernel(
 
     With `set_priority`, they are tried strictly in the order given.
 
-    >>> with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-    ...     out = jaxplay.dot_product_attention(q, k, v)
+    Raises:
+        TypeError: `backends` holds something else than `SDPBackend`s.
+
+    Examples:
+        >>> with cuda.sdpa_kernel([cuda.SDPBackend.FLASH_ATTENTION, cuda.SDPBackend.MATH]):
+        ...     cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled()
+        (True, False)
     """
     allowed = as_members("backends", backends, SDPBackend)
     with contextlib.ExitStack() as stack:

@@ -44,10 +44,6 @@ def conv(
     It gives `activation(convolution + bias + residual)`, which the kernels round once. float16 and
     bfloat16 accumulate in float32, in the gradients too.
 
-    >>> x, w = jnp.ones((8, 56, 56, 64), jnp.bfloat16), jnp.ones((3, 3, 64, 128), jnp.bfloat16)
-    >>> conv(x, w, stride=2, padding="SAME").shape
-    (8, 28, 28, 128)
-
     Args:
         x: `(..., *spatial, C)`.
         w: `(*taps, C // groups, O)`.
@@ -68,6 +64,16 @@ def conv(
 
     Returns:
         `(..., *positions, O)`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 56, 56, 64), jnp.bfloat16), jnp.ones((3, 3, 64, 128), jnp.bfloat16)
+        >>> jaxplay.conv(x, w, stride=2, padding="SAME").shape
+        (8, 28, 28, 128)
     """
     checked = check(
         *(x, w, bias),

@@ -73,11 +73,6 @@ def causal_conv1d(
 
     Chunks that pass on their state give the whole call's result, down to one step at a time.
 
-    >>> x, w = jnp.ones((2, 100, 64)), jnp.ones((4, 64))
-    >>> y, state = causal_conv1d(x, w, activation=jax.nn.silu, return_state=True)
-    >>> causal_conv1d(x[:, :1], w, activation=jax.nn.silu, initial_state=state).shape
-    (2, 1, 64)
-
     Args:
         x: `(..., T, C)`.
         w: `(taps, C)`. The last tap meets the present step.
@@ -90,6 +85,19 @@ def causal_conv1d(
 
     Returns:
         `(..., T, C)`, or that and the state.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> x, w = jnp.ones((2, 100, 64)), jnp.ones((4, 64))
+        >>> y, state = jaxplay.causal_conv1d(x, w, return_state=True)
+        >>> y[0, :5, 0].tolist()
+        [1.0, 2.0, 3.0, 4.0, 4.0]
+        >>> jaxplay.causal_conv1d(x[:, :1], w, initial_state=state)[0, :, 0].tolist()
+        [4.0]
     """
     checked, state = check(x, w, bias, segment_ids, initial_state)
     policy, return_state = (

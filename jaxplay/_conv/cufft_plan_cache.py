@@ -21,10 +21,14 @@ class cuFFTPlanCache:
 
     When it is full, the least recently used plan goes. With no GPU, index 0 is an empty cache.
 
-    >>> cuFFTPlanCache(0).max_size = 32
-
     Args:
         device_index: The GPU's place in `jax.local_devices(backend="cuda")`.
+
+    Examples:
+        >>> cache = cuda.cuFFTPlanCache(0)
+        >>> cache.clear()
+        >>> cache.size
+        0
     """
 
     __slots__ = ("_ordinal", "device_index")
@@ -80,7 +84,12 @@ class cuFFTPlanCache:
 
 
 class _PlanCaches:
-    """`cufft_plan_cache[i]` is GPU i's `cuFFTPlanCache`. Unindexed, it is the default device's."""
+    """`cufft_plan_cache[i]` is GPU i's `cuFFTPlanCache`. Unindexed, it is the default device's.
+
+    Examples:
+        >>> cuda.cufft_plan_cache.max_size
+        256
+    """
 
     __slots__ = ()
 

@@ -37,9 +37,18 @@ def conv_general_dilated(
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, on jaxplay's back ends. `conv_kernel` restricts them.
 
-    >>> x, w = jnp.ones((8, 56, 56, 64), jnp.bfloat16), jnp.ones((3, 3, 64, 128), jnp.bfloat16)
-    >>> conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")).shape
-    (8, 56, 56, 128)
+    It takes the same arguments, and gives the same shape and type. The kernels are
+    channels-last, so any other layout costs transposes.
+
+    Raises:
+        TypeError: As for `lax`'s function.
+        ValueError: As for `lax`'s function.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 5, 5))
+        >>> jaxplay.conv_general_dilated(x, w, (2, 2), "SAME").shape
+        (8, 16, 16, 16)
     """
     options = {
         "window_strides": window_strides,
@@ -69,9 +78,18 @@ def conv_transpose(
 ) -> jax.Array:
     """`jax.lax.conv_transpose`, on jaxplay's back ends. `conv_kernel` restricts them.
 
-    >>> x, w = jnp.ones((8, 28, 28, 128), jnp.bfloat16), jnp.ones((4, 4, 128, 64), jnp.bfloat16)
-    >>> conv_transpose(x, w, (2, 2), "SAME").shape
-    (8, 56, 56, 64)
+    It takes the same arguments, and gives the same shape and type. The kernels do no work on the
+    zeros that a stride inserts.
+
+    Raises:
+        TypeError: As for `lax`'s function.
+        ValueError: As for `lax`'s function.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 14, 14, 32)), jnp.ones((4, 4, 32, 16))
+        >>> jaxplay.conv_transpose(x, w, (2, 2), "SAME").shape
+        (8, 28, 28, 16)
     """
     options = {
         "strides": strides,

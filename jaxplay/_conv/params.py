@@ -21,7 +21,14 @@ class ConvParams:
 
     Takes arrays, tracers or `jax.ShapeDtypeStruct`s, and keeps only shapes and types.
 
-    >>> can_use_implicit_gemm_conv(ConvParams(x, w, padding="SAME"), debug=True)
+    Raises:
+        TypeError: As for `conv`.
+        ValueError: As for `conv`.
+
+    Examples:
+        >>> x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(8, 99, 64), (3, 64, 64)])
+        >>> cuda.ConvParams(x, w, padding="SAME")
+        ConvParams(x=bfloat16[8, 99, 64], w=bfloat16[3, 64, 64], groups=1)
     """
 
     def __init__(
@@ -104,15 +111,45 @@ def _can_use(backend: str, params: ConvParams, debug: bool) -> bool:
 
 
 def can_use_implicit_gemm_conv(params: ConvParams, debug: bool = False) -> bool:
-    """Whether `implicit_gemm` can run this call and its gradients. `debug` logs each reason."""
+    """Whether `implicit_gemm` can run this call and its gradients. `debug` logs each reason.
+
+    Raises:
+        TypeError: `params` is not a `ConvParams`.
+
+    Examples:
+        >>> params = cuda.ConvParams(jnp.ones((8, 99, 64)), jnp.ones((3, 64, 64)))
+        >>> with cuda.assume_device((8, 0)):
+        ...     cuda.can_use_implicit_gemm_conv(params)
+        False
+    """
     return _can_use("implicit_gemm", params, debug)
 
 
 def can_use_direct_conv(params: ConvParams, debug: bool = False) -> bool:
-    """Whether `direct` can run this call and its gradients. `debug` logs each reason."""
+    """Whether `direct` can run this call and its gradients. `debug` logs each reason.
+
+    Raises:
+        TypeError: `params` is not a `ConvParams`.
+
+    Examples:
+        >>> params = cuda.ConvParams(jnp.ones((8, 99, 64)), jnp.ones((3, 64, 64)))
+        >>> with cuda.assume_device((8, 0)):
+        ...     cuda.can_use_direct_conv(params)
+        True
+    """
     return _can_use("direct", params, debug)
 
 
 def can_use_fft_conv(params: ConvParams, debug: bool = False) -> bool:
-    """Whether `fft` can run this call and its gradients. `debug` logs each reason."""
+    """Whether `fft` can run this call and its gradients. `debug` logs each reason.
+
+    Raises:
+        TypeError: `params` is not a `ConvParams`.
+
+    Examples:
+        >>> params = cuda.ConvParams(jnp.ones((8, 99, 64)), jnp.ones((3, 64, 64)))
+        >>> with cuda.assume_device((9, 0)):
+        ...     cuda.can_use_fft_conv(params)
+        True
+    """
     return _can_use("fft", params, debug)

@@ -18,7 +18,12 @@ from jaxplay._runtime.select import Choice
 
 
 class ConvBackend(enum.Enum):
-    """The convolution back ends."""
+    """The convolution back ends.
+
+    Examples:
+        >>> [backend.value for backend in cuda.ConvBackend]
+        ['implicit_gemm', 'direct', 'fft', 'xla']
+    """
 
     IMPLICIT_GEMM = "implicit_gemm"
     DIRECT = "direct"
@@ -38,8 +43,15 @@ _allowed = jax.make_user_context(_ORDER)
 def conv_kernel(backends: ConvBackend | Iterable[ConvBackend]) -> Iterator[None]:
     """Allows only these back ends, in this thread. Also a decorator.
 
-    >>> with conv_kernel(ConvBackend.IMPLICIT_GEMM):
-    ...     y = jaxplay.conv(x, w)
+    Raises:
+        TypeError: `backends` holds something else than `ConvBackend`s.
+        ValueError: `backends` is empty.
+
+    Examples:
+        >>> with cuda.conv_kernel(cuda.ConvBackend.XLA):
+        ...     report = jaxplay.explain(jaxplay.conv, jnp.ones((8, 99, 4)), jnp.ones((3, 4, 4)))
+        >>> report.rows[0].backend
+        'xla'
     """
     members = as_members("backends", backends, ConvBackend)
     if not members:

@@ -134,7 +134,25 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     `backends.cuda.assume_device` it answers for that GPU, on any machine. With sharded arguments it
     also compiles `fn`, without the kernels, to see where devices would repeat each other's work.
 
-    >>> print(explain(jax.grad(loss), params, batch))
+    Args:
+        fn: Any JAX function, or a model.
+        *args: Its arguments. Those that are not arrays are static.
+        **kwargs: Likewise.
+
+    Returns:
+        A report, which prints as a table. Its `rows` list every operation, and its `measure()`
+        times them.
+
+    Raises:
+        TypeError: `fn` is not callable.
+        ValueError: A shape is symbolic.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 32, 32, 64), jnp.bfloat16), jnp.ones((3, 3, 64, 64), jnp.bfloat16)
+        >>> with cuda.assume_device((9, 0)):
+        ...     (row,) = jaxplay.explain(jaxplay.conv, x, w).rows
+        >>> row.op, row.backend, row.tensor_cores
+        ('conv', 'implicit_gemm', 'bfloat16')
     """
     function, leading = separate(fn)
     arguments = Arguments(((*leading, *args), kwargs))

@@ -16,7 +16,11 @@ class cuBLASModule:
     Writing sets the whole process's math mode, to "default" or "pedantic". The two flags that
     allow a reduction in 16 bits can be set too, but jaxplay never uses that leave.
 
-    >>> jaxplay.backends.cuda.matmul.allow_tf32 = False
+    Examples:
+        >>> cuda.matmul.allow_tf32 = False
+        >>> jaxplay.get_math_mode()[0]
+        'pedantic'
+        >>> cuda.matmul.allow_tf32 = True
     """
 
     allow_fp16_reduced_precision_reduction = False

@@ -26,18 +26,21 @@ class LossScale:
     It is a pytree with two leaves: the float32 `value`, and the int32 `finite_steps` since it
     last changed.
 
-    >>> grads = jax.grad(lambda p: scale.scale(loss(p)))(params)
-    >>> grads = scale.unscale(grads)
-    >>> scale, finite = scale.update(grads)
-    >>> updates, new_state = optimiser.update(grads, state, params)
-    >>> new = optax.apply_updates(params, updates), new_state
-    >>> params, state = scale.select(finite, new, (params, state))
-
     Args:
         initial: The first value.
         growth_interval: After so many finite steps in a row, it grows.
         factor: By which it grows and backs off.
         min_scale: It backs off no further.
+
+    Raises:
+        ValueError: A setting is out of range. The message names it.
+
+    Examples:
+        >>> scale, w = jaxplay.LossScale(initial=1024), jnp.ones(3)
+        >>> gradient = scale.unscale(jax.grad(lambda w: scale.scale((w**2).sum()))(w))
+        >>> scale, finite = scale.update(gradient)
+        >>> scale.select(finite, w - 0.25 * gradient, w).tolist()
+        [0.5, 0.5, 0.5]
     """
 
     __module__ = "jaxplay"

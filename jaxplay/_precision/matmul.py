@@ -24,9 +24,12 @@ _PRESETS = {
 def matmul(a: ArrayLike, b: ArrayLike, *, precision: lax.PrecisionLike = None) -> jax.Array:
     """`jnp.matmul` in the math mode, gradients included. Only float32 is ever narrowed.
 
-    >>> with math_mode("fast", "bfloat16"):
-    ...     matmul(jnp.ones((64, 32)), jnp.ones((32, 16))).dtype
-    dtype('float32')
+    It takes the same arguments, gives the same shape and type, and raises the same errors.
+
+    Examples:
+        >>> with jaxplay.math_mode("fast", "bfloat16"):
+        ...     jaxplay.matmul(jnp.ones((64, 32)), jnp.ones((32, 16))).dtype
+        dtype('float32')
     """
     return _call(jnp.matmul, as_shaped("a", a), as_shaped("b", b), {}, precision)
 
@@ -40,7 +43,15 @@ def dot_general(
     *,
     out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
-    """`lax.dot_general` in the math mode, gradients included. Only float32 is ever narrowed."""
+    """`lax.dot_general` in the math mode, gradients included. Only float32 is ever narrowed.
+
+    It takes the same arguments, gives the same shape and type, and raises the same errors.
+
+    Examples:
+        >>> a, b = jnp.ones((64, 32)), jnp.ones((16, 32))
+        >>> jaxplay.dot_general(a, b, (((1,), (1,)), ((), ()))).shape
+        (64, 16)
+    """
     options = {
         "dimension_numbers": dimension_numbers,
         "preferred_element_type": preferred_element_type,

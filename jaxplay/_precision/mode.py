@@ -56,13 +56,19 @@ def math_mode(mode: str, precision: str | None = None) -> Iterator[None]:
     Plain `jnp` code follows as far as TF32. 16 bits apply to jaxplay's operations, and under
     `accelerate`. Sums are in float32 in every mode.
 
-    >>> with math_mode("fast", "bfloat16"):
-    ...     y = jaxplay.matmul(a, b)
-
     Args:
         mode: "pedantic" is true float32. "default" is JAX's own default: TF32 on a GPU, and
             float32 on a CPU. "fast" rounds the operands, on a CPU too.
         precision: For "fast": "tf32" (the default), "bfloat16" or "float16".
+
+    Raises:
+        ValueError: The mode or the precision is unknown, or they do not go together.
+
+    Examples:
+        >>> a = jnp.full((8, 8), 1 + 2**-12)
+        >>> with jaxplay.math_mode("fast", "bfloat16"):
+        ...     float(jaxplay.matmul(a, a)[0, 0])  # bfloat16 rounds each element to 1.
+        8.0
     """
     config, format = _settings(mode, precision)
     with jax.default_matmul_precision(config), _fast_format(format):
@@ -70,14 +76,34 @@ def math_mode(mode: str, precision: str | None = None) -> Iterator[None]:
 
 
 def set_math_mode(mode: str, precision: str | None = None) -> None:
-    """Sets the mode of the whole process. A `math_mode` block overrides it while it lasts."""
+    """Sets the mode of the whole process. A `math_mode` block overrides it while it lasts.
+
+    Args:
+        mode: As for `math_mode`.
+        precision: Likewise.
+
+    Raises:
+        ValueError: The mode or the precision is unknown, or they do not go together.
+
+    Examples:
+        >>> jaxplay.set_math_mode("pedantic")
+        >>> jax.config.jax_default_matmul_precision
+        'highest'
+        >>> jaxplay.set_math_mode("default")
+    """
     config, format = _settings(mode, precision)
     _fast_format.set_global(format)
     jax.config.update("jax_default_matmul_precision", config)
 
 
 def get_math_mode() -> tuple[str, str | None]:
-    """This thread's `(mode, precision)`. A preset in JAX's config gives `("custom", its name)`."""
+    """This thread's `(mode, precision)`. A preset in JAX's config gives `("custom", its name)`.
+
+    Examples:
+        >>> with jaxplay.math_mode("fast"):
+        ...     jaxplay.get_math_mode()
+        ('fast', 'tf32')
+    """
     config = jax.default_matmul_precision.value
     if config in lax.DotAlgorithmPreset.__members__:
         return "custom", config

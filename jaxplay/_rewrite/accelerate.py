@@ -111,11 +111,23 @@ def accelerate(
     To train, take the gradient of the accelerated function. Under `accelerate(grad(fn))` attention
     stays as it is.
 
-    >>> logits = accelerate(model.apply)(params, tokens)
-
     Args:
         fn: Any JAX function, or a model.
         ops: Any of "conv", "matmul" and "attention".
+
+    Returns:
+        A function with the same arguments, and the same results to rounding.
+
+    Raises:
+        TypeError: `fn` is not callable.
+        ValueError: `ops` holds another name.
+
+    Examples:
+        >>> def attend(q, k, v):
+        ...     return jax.nn.softmax(q @ k.mT / 8) @ v
+        >>> q = jnp.ones((2, 128, 64))
+        >>> [row.op for row in jaxplay.explain(jaxplay.accelerate(attend), q, q, q).rows]
+        ['attention']
     """
     names = list(ops) if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
     if not all(isinstance(name, str) and name in _PRIMITIVES for name in names):

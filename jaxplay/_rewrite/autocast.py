@@ -342,11 +342,21 @@ def autocast(
     `fn` runs under `jit`, and its arguments that are not arrays are static. Flax nnx objects among
     them get their updates.
 
-    >>> gradients = jax.grad(autocast(loss))(params, batch)
-
     Args:
         fn: Any JAX function, or a model. Without it, `autocast(dtype=...)` is a decorator.
         dtype: bfloat16, or float16, which needs a `LossScale` for training.
+
+    Returns:
+        A function with the same arguments and the same types of results.
+
+    Raises:
+        TypeError: `fn` is not callable, or `autocast` is used in a `with` statement.
+        ValueError: `dtype` is another type.
+
+    Examples:
+        >>> model, x = jaxplay.autocast(lambda x: jax.nn.relu(x @ x) @ x), jnp.ones((8, 8))
+        >>> jaxplay.explain(model, x).rows[0].dtype, model(x).dtype.name
+        ('bfloat16', 'float32')
     """
     if isinstance(fn, str | np.dtype | type):
         raise TypeError(f"fn must be a function; got {fn!r}. {_USE}")
@@ -364,7 +374,19 @@ def autocast(
 def full_precision(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Keeps `autocast` out of `fn` and its derivatives. Elsewhere it changes nothing.
 
-    >>> logits = full_precision(jnp.matmul)(hidden, head)
+    Args:
+        fn: The part of a model that needs float32, such as its last layer.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Raises:
+        TypeError: `fn` is not callable.
+
+    Examples:
+        >>> model = jaxplay.autocast(lambda x: jaxplay.full_precision(jnp.matmul)(x @ x, x))
+        >>> [row.dtype for row in jaxplay.explain(model, jnp.ones((8, 8))).rows]
+        ['bfloat16', 'float32']
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable; got {type(fn).__name__}")

@@ -17,8 +17,15 @@ def deterministic(enabled: bool = True) -> Iterator[None]:
     It holds in this thread. Automatic choice prefers jaxplay's own kernels meanwhile. What must
     still run on XLA repeats only under `XLA_FLAGS=--xla_gpu_deterministic_ops=true`.
 
-    >>> with deterministic():
-    ...     gradients = jax.grad(loss)(params)
+    Raises:
+        TypeError: Its argument is not True or False.
+
+    Examples:
+        >>> q = jnp.ones((1, 64, 2, 32))
+        >>> gradient = jax.grad(lambda q: jaxplay.dot_product_attention(q, q, q).sum())
+        >>> with jaxplay.deterministic():
+        ...     bool((gradient(q) == gradient(q)).all())
+        True
     """
     with setting(as_flag("enabled", enabled)):
         yield

@@ -51,8 +51,16 @@ def assume_device(compute_capability: tuple[int, int]) -> Iterator[None]:
 
     Code that runs on a CPU still runs the reference.
 
-    >>> with assume_device((9, 0)):
-    ...     lowered = jax.jit(model).trace(x).lower(lowering_platforms=("cuda",))
+    Args:
+        compute_capability: Such as `(8, 0)` for an A100, or `(9, 0)` for an H100.
+
+    Raises:
+        ValueError: It is not one that jaxplay knows. The message lists those.
+
+    Examples:
+        >>> with cuda.assume_device((9, 0)):
+        ...     cuda.is_flash_attention_available()
+        True
     """
     capability = compute_capability
     if isinstance(capability, list):

@@ -26,7 +26,11 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     An export holds its kernels' machine code, so it runs on one compute capability only. The
     process that loads it must import jaxplay.
 
-    >>> exported = jax.export.export(jax.jit(model), disabled_checks=export_checks())(x)
+    Examples:
+        >>> attend = jax.jit(lambda q: jaxplay.dot_product_attention(q, q, q))
+        >>> export = jax.export.export(attend, disabled_checks=jaxplay.export_checks())
+        >>> export(jnp.ones((1, 64, 2, 32))).out_avals[0].shape
+        (1, 64, 2, 32)
     """
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
 

@@ -68,18 +68,33 @@ __all__ = [
 
 
 def is_built() -> bool:
-    """Whether jaxplay was installed with its C++ extension. Says nothing of the machine."""
+    """Whether jaxplay was installed with its C++ extension. Says nothing of the machine.
+
+    Examples:
+        >>> cuda.is_built() or not cuda.is_available()
+        True
+    """
     return _extension.module is not None
 
 
 def is_available() -> bool:
-    """Whether this process has a CUDA device, the extension and NVRTC."""
+    """Whether this process has a CUDA device, the extension and NVRTC.
+
+    Examples:
+        >>> batch = 256 if cuda.is_available() else 8
+    """
     device = _device.present_device()
     return device is not None and not _device.missing_tools(device)
 
 
 def is_flash_attention_available() -> bool:
-    """Whether `flash` can run any call on the present or assumed device."""
+    """Whether `flash` can run any call on the present or assumed device.
+
+    Examples:
+        >>> with cuda.assume_device((8, 0)):
+        ...     cuda.is_flash_attention_available()
+        False
+    """
     return not _device.why_not_hopper(_device.current_device())
 
 

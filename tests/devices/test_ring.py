@@ -153,6 +153,22 @@ def test_transformations(backend, name):
     assert_same(TRANSFORMATIONS[name], pair(options, mesh_of(x=4), True, backend), inputs(), 1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+@pytest.mark.parametrize(
+    ("name", "transformation"),
+    [
+        ("everything", training),
+        ("huge scores", training),
+        ("window", tangent),
+        ("causal", of_values),
+    ],
+)
+def test_a_ring_of_one_gpu_puts_its_two_chunks_together(backend, name, transformation):
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    assert_same(transformation, pair(OPTIONS[name], mesh, True, backend), inputs(np.float16), 5e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.emulator
 def test_the_query_gradient_stays_accurate_beside_an_offset_that_keys_share():

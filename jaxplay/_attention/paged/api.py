@@ -44,11 +44,6 @@ def paged_attention(
     The queries are the last tokens of each sequence. Tables, lengths and starts may be traced, and
     no value of theirs makes it read outside the pool. It is for inference, and has no derivative.
 
-    >>> pool = jnp.zeros((100, 16, 2, 64), jnp.bfloat16)
-    >>> table, lengths = jnp.array([[7, 3], [5, 0]]), jnp.array([20, 9])
-    >>> paged_attention(jnp.ones((2, 1, 8, 64), pool.dtype), pool, pool, table, lengths).shape
-    (2, 1, 8, 64)
-
     Args:
         query: `(B, T, N, H)`, or with `query_starts` `(tokens, N, H)`.
         key_pages: `(pages, page size, K, H)`. Of the query's type, or under a 16-bit query of
@@ -74,6 +69,17 @@ def paged_attention(
 
     Returns:
         The query's shape with `V` for `H`; with `return_residual`, a pair.
+
+    Raises:
+        TypeError: An argument has the wrong type, or the call is differentiated.
+        ValueError: An argument has the wrong shape or value. The message names it.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> pool, q = jnp.zeros((100, 16, 2, 64)), jnp.ones((2, 1, 8, 64))
+        >>> table, lengths = jnp.array([[7, 3], [5, 0]]), jnp.array([20, 9])
+        >>> jaxplay.paged_attention(q, pool, pool, table, lengths).shape
+        (2, 1, 8, 64)
     """
     spec, checked, tables = arguments.check(
         *(query, key_pages, value_pages, page_table, key_value_seq_lengths),
@@ -124,11 +130,6 @@ def write_pages(
     It works in place when the pool is donated or is a loop's carry. Padding writes nothing, and nor
     does a token whose page is out of range.
 
-    >>> pool = jnp.zeros((100, 16, 2, 64), jnp.bfloat16)
-    >>> pool = write_pages(pool, jnp.ones((1, 3, 2, 64)), jnp.array([[7, 3]]), jnp.array([18]))
-    >>> float(pool[7, 15, 0, 0]), float(pool[3, 1, 0, 0]), float(pool[3, 2, 0, 0])
-    (1.0, 1.0, 0.0)
-
     Args:
         pages: `(pages, page size, K, H)`.
         new: `(B, T, K, H)`, or with `query_starts` `(tokens, K, H)`. It is cast to the pool's type.
@@ -136,6 +137,19 @@ def write_pages(
         key_value_seq_lengths: With the new tokens.
         query_starts: For packed tokens.
         scale: For 8-bit pages: a scalar, or `(K,)`. `new` is divided by it, rounded and saturated.
+
+    Returns:
+        The new pool, with the shape and the type of `pages`.
+
+    Raises:
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has the wrong shape or value. The message names it.
+
+    Examples:
+        >>> pool, new = jnp.zeros((100, 16, 2, 64)), jnp.ones((1, 3, 2, 64))
+        >>> pool = jaxplay.write_pages(pool, new, jnp.array([[7, 3]]), jnp.array([18]))
+        >>> float(pool[7, 15, 0, 0]), float(pool[3, 1, 0, 0]), float(pool[3, 2, 0, 0])
+        (1.0, 1.0, 0.0)
     """
     pool, written = arguments.check_pool("pages", pages), as_shaped("new", new)
     tables = arguments.check_tables("new", written, page_table, key_value_seq_lengths, query_starts)

@@ -32,10 +32,6 @@ def ring_attention(
     Keys and values travel from device to device, so memory follows the local length alone. The
     result is this device's part of what `dot_product_attention` gives on the whole sequence.
 
-    >>> @jax.shard_map(mesh=mesh, in_specs=P(None, "x"), out_specs=P(None, "x"))
-    ... def attend(q, k, v):
-    ...     return ring_attention(q, k, v, axis_name="x", is_causal=True)
-
     Args:
         query: This device's part, `(..., T / devices, N, H)`.
         key: `(..., S / devices, K, H)`.
@@ -49,6 +45,21 @@ def ring_attention(
 
     Returns:
         `(..., T / devices, N, V)`; with `return_residual`, a pair.
+
+    Raises:
+        TypeError: It is given a `bias` or a `mask` array, or an argument of the wrong type.
+        ValueError: No enclosing `shard_map` has `axis_name`, a length in zigzag order is odd, or an
+            argument has the wrong shape.
+        BackendUnavailableError: No allowed back end can run the call. The message says why.
+
+    Examples:
+        >>> mesh, split = jax.make_mesh((jax.device_count(),), ("x",)), jax.P(None, "x")
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split)
+        ... def attend(x):
+        ...     return jaxplay.ring_attention(x, x, x, axis_name="x", is_causal=True)
+        >>> attend(jax.device_put(jnp.ones((1, 64, 2, 32)), jax.NamedSharding(mesh, split))).shape
+        (1, 64, 2, 32)
     """
     ring = layout.Ring(_line(axis_name), as_flag("zigzag", zigzag))
     if options.get("bias") is not None or not isinstance(options.get("mask"), BlockMask | None):
@@ -112,22 +123,41 @@ def _whole(local: Shaped, devices: int) -> jax.ShapeDtypeStruct:
 def to_zigzag(x: ArrayLike, parts: int, axis: int = 1) -> jax.Array:
     """Reorders a sequence, so that each of `parts` equal shards holds an early and a late chunk.
 
-    >>> to_zigzag(jnp.arange(8), 2, axis=0).tolist()
-    [0, 1, 6, 7, 2, 3, 4, 5]
-
     Args:
         x: Tokens, labels, positions or any other array. Its length is a multiple of `2 * parts`.
         parts: The number of devices in the ring.
         axis: That of the sequence.
+
+    Returns:
+        An array of the same shape and type.
+
+    Raises:
+        ValueError: `2 * parts` does not divide the length, or `x` has no such axis.
+
+    Examples:
+        >>> jaxplay.to_zigzag(jnp.arange(8), 2, axis=0).tolist()
+        [0, 1, 6, 7, 2, 3, 4, 5]
     """
     return _reordered(layout.to_zigzag, x, parts, axis)
 
 
 def from_zigzag(x: ArrayLike, parts: int, axis: int = 1) -> jax.Array:
-    """Undoes `to_zigzag`, and takes the same arguments.
+    """Undoes `to_zigzag`.
 
-    >>> from_zigzag(jnp.array([0, 1, 6, 7, 2, 3, 4, 5]), 2, axis=0).tolist()
-    [0, 1, 2, 3, 4, 5, 6, 7]
+    Args:
+        x: An array in zigzag order.
+        parts: The number of devices in the ring.
+        axis: That of the sequence.
+
+    Returns:
+        The array in its natural order.
+
+    Raises:
+        ValueError: `2 * parts` does not divide the length, or `x` has no such axis.
+
+    Examples:
+        >>> jaxplay.from_zigzag(jnp.array([0, 1, 6, 7, 2, 3, 4, 5]), 2, axis=0).tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7]
     """
     return _reordered(layout.from_zigzag, x, parts, axis)
 
