@@ -64,7 +64,7 @@ class AttentionSharing(Sharing):
         params, queries, keys = self._params, split.line("queries"), split.line("keys")
         inputs = Inputs.of(arrays, params["names"], params.get("directions", ()))
         x, spec, held = inputs.x, params["spec"], inputs.x.sizes
-        if queries.axes or keys.axes:
+        if queries.count * keys.count > 1:
             first = queries.index() * held.queries, keys.index() * held.keys
             x, spec = parts.starting_at(parts.with_sinks_if(keys.index() == 0, x), spec, *first)
 
@@ -72,7 +72,7 @@ class AttentionSharing(Sharing):
         x, *directions = (_with_key_heads(each, own) for each in (x, *inputs.directions))
         inputs = inputs._replace(x=x, directions=directions)
         results = local(*jax.tree.leaves(inputs), names=x.names, spec=spec)
-        if keys.axes and not inputs.results:
+        if keys.count > 1 and not inputs.results:
             return _merged(keys, *results)
         if own is not None and "active" in params:
             results = [
@@ -85,7 +85,7 @@ class AttentionSharing(Sharing):
         """Which of the K/V heads that it holds a device's query heads read. None if all."""
         whole = self._x.sizes
         of_queries, of_keys = split.line("heads"), split.line("heads", whole.key_heads)
-        if key_heads == 1 or of_queries == of_keys:
+        if key_heads == 1 or of_queries.count == of_keys.count:
             return None
         # A device's heads may begin or end within a group. They then read in smaller groups.
         group = math.gcd(heads, whole.group)

@@ -79,7 +79,7 @@ class ConvSharing(Sharing):
     def run(self, local: Function, split: Split, *arrays: jax.Array) -> Arrays:
         x, role, axes, returns = Operands.named(self._names, arrays), self._problem.role, [], []
         for number, (label, axis) in enumerate(self._axes.items(), 1):
-            if not (line := split.line(label)).axes:
+            if (line := split.line(label)).count == 1:
                 axes.append(axis)
                 continue
             own = self._local(axis, line)
@@ -101,7 +101,7 @@ class ConvSharing(Sharing):
 
         groups = self._spec.groups // split.line("groups").count
         spec = dataclasses.replace(self._spec, axes=tuple(axes), groups=groups)
-        if role == Role.OUTPUT and split.line("inputs").axes:  # The epilogue needs whole sums.
+        if role == Role.OUTPUT and split.line("inputs").count > 1:  # The epilogue needs whole sums.
             (sums,) = split.summed(
                 local(*x.bilinear.values(), names=x.bilinear.names, spec=spec.linear())
             )

@@ -16,7 +16,7 @@ from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._conv.tail import Dataflow
 from jaxplay._rewrite.patterns import conv_gradients, epilogue, padding, padding_modes
 from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
-from jaxplay._runtime.partition import shard_like
+from jaxplay._runtime.partition import shard_like, varying_over
 from jaxplay._runtime.split import hidden_axes
 
 Fact = TypeVar("Fact")
@@ -129,7 +129,8 @@ class Convolutions:
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
                 y = general.to_lax_layout(x.replace(**added), fused, params, result, policy)
             last = fold.eqns[-1].outvars[0].aval
-            return shard_like(y.reshape(last.shape), last.sharding)
+            y = shard_like(y.reshape(last.shape), last.sharding)
+            return varying_over(last.manual_axis_type.varying, y)
 
         self._taken.update(fold.eqns)
         self._folded |= dict.fromkeys(fold.eqns) | {fold.eqns[-1]: run}

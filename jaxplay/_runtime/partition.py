@@ -165,8 +165,9 @@ def broadcast_like(array: jax.Array, aval: ShapedArray, axes: Sequence[int]) -> 
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """Under `shard_map`, makes every array vary over the axes that any of them varies over."""
     own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*own)
-    return [
-        x if axes == union else lax.pcast(x, tuple(union - axes), to="varying")
-        for x, axes in zip(arrays, own)
-    ]
+    return [varying_over(frozenset().union(*own), x) for x in arrays]
+
+
+def varying_over(axes: frozenset[str], array: jax.Array) -> jax.Array:
+    missing = axes - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(missing), to="varying") if missing else array

@@ -131,7 +131,7 @@ class Split:
     def repeated(self) -> str | None:
         """Why devices that hold different parts of an operand do the same work, if any do."""
         for number, axis, label, axes in self._offers():
-            if idle := [each for each in axes if each not in self._taken]:
+            if idle := [a for a in axes if a not in self._taken and self._mesh.shape[a] > 1]:
                 # See submesh.py for the names with a slash.
                 names = ", ".join(dict.fromkeys(repr(each.partition("/")[0]) for each in idle))
                 name, shape = self._signature.names[number], self._placed[number].shape
@@ -157,6 +157,8 @@ class Split:
 
     def _can_split(self, label: str, axes: Sequence[str], may_pad: bool) -> bool:
         sizes = self._signature.sizes(label, self._placed)
+        if self._count(axes) == 1:  # It divides nothing, but explicit types still name it.
+            return True
         if label in self._signature.sharing.ragged and not may_pad:
             return all(size % self._count(axes) == 0 for size in sizes) and self._can_split(
                 label, axes, True
@@ -168,5 +170,5 @@ class Split:
             entries = getattr(operand.sharding, "spec", ())
             for axis, (label, size, entry) in enumerate(zip(labels, operand.shape, entries)):
                 axes = tuple(jax.tree.leaves(entry))
-                if size != 1 and self._count(axes) > 1:
+                if size != 1 and axes:
                     yield Offer(number, axis, label, axes)

@@ -158,3 +158,23 @@ def test_accelerate_leaves_a_convolution_that_only_xla_can_split():
     shapes, split = [(2, 8, 8, 4), (3, 3, 4, 4), (4,)], [P("x", "y"), P(), P()]
     text = check(jaxplay.accelerate(layer), shapes, split, mesh, reference=stock())
     assert "all-gather" not in traffic(text)
+
+
+def test_an_explicit_axis_of_one_device_stays_in_the_type():
+    x, w = placed(
+        normal([(2, 8, 4), (3, 4, 4)], np.float32),
+        [P("y", "x"), P()],
+        mesh_of("explicit", x=1, y=2),
+    )
+    assert jaxplay.conv(x, w, padding="SAME").sharding.spec == P("y", "x", None)
+
+
+@pytest.mark.nvrtc
+def test_a_folded_convolution_varies_over_the_axes_that_its_result_did(hopper):
+    def layer(each, x, w, bias):
+        return stock()(x, w, bias) @ each
+
+    specs = (P(None, None, None, "x"), P(), P(), P())
+    mapped = jax.shard_map(layer, mesh=mesh_of(x=2), in_specs=specs, out_specs=specs[0])
+    shapes = [(2, 8, 4, 6), (2, 8, 8, 4), (3, 3, 4, 4), (4,)]
+    check(jaxplay.accelerate(mapped), shapes, specs, mesh_of(x=2), reference=layer)

@@ -179,6 +179,16 @@ def test_the_query_gradient_stays_accurate_beside_an_offset_that_keys_share():
     assert_close(jax.jit(training(ring))(*arrays)[1][0], wanted[1][0], 2e-2)
 
 
+@backends
+def test_keys_may_travel_in_8_bits(backend):
+    def options():
+        return {"is_causal": True, "key_scale": 0.05, "value_scale": np.float32([0.1, 0.2])}
+
+    q, *cache = inputs(np.float16)[:3]
+    arrays = [q, *((20 * x).astype(np.int8) for x in cache)]
+    assert_same(lambda f: f, pair(options, mesh_of(x=2), True, backend), arrays, 5e-3)
+
+
 @pytest.mark.slow
 def test_several_axes_in_any_order_make_one_ring():
     mesh = mesh_of(x=2, y=4)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplay._attention import quantised
 from jaxplay._attention.backends import math, math_blocks
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
@@ -12,6 +13,8 @@ from jaxplay._runtime.primitive import Arrays
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> Arrays:
     """The output, and the log-sum-exp as the largest logit and a remainder."""
+    if "key_scale" in x or "value_scale" in x:
+        x = quantised.restored(x, np.float32)
     logits = math_blocks.wide_logits(x, spec, policy)
     top = jnp.swapaxes(logits.max(-1, initial=-np.inf), -1, -2)
     if "sinks" in x:
