@@ -53,13 +53,14 @@ def mixing(jaxpr: Nested, moving: list[bool], size: int) -> Equation | None:
         if not any(own):
             continue
         reached.update(eqn.outvars)
+        sizes = [math.prod(var.aval.shape) for var in eqn.outvars]
         is_lookup = eqn.primitive.name == "gather" and not own[0]
+        # Stacked alternatives, as in `jnp.piecewise`, may meet along their own axis.
+        may_mix = eqn.primitive.name in _MIXING and not is_lookup and size in sizes
         if (called := called_jaxpr(eqn)) is not None:
             if (inner := mixing(called, own, size)) is not None:
-                return inner
-        elif (eqn.primitive.name in _MIXING and not is_lookup) or any(
-            math.prod(var.aval.shape) % size != 0 for var in eqn.outvars
-        ):
+                return inner.replace(source_info=eqn.source_info)
+        elif may_mix or any(each % size != 0 for each in sizes):
             return eqn
     return None
 

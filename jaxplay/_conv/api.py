@@ -107,7 +107,7 @@ def in_layout(x: Operands, spec: Spec, types: Types) -> Operands:
             leading = array.ndim - len(own) + 1
             array = array.reshape(math.prod(array.shape[:leading]), *array.shape[leading:])
         elif name == "filter" and array.ndim == 2:  # That of `causal_conv1d`.
-            array = array[:, None]
+            array = array.reshape(array.shape[0], int(array.shape[1] != 0), array.shape[1])
         return array.astype(types.operands) if name in x.factors else array
 
     return Operands.named(x.names, map(converted, x, x.values()))

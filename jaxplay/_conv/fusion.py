@@ -77,8 +77,14 @@ def _fused(call: Checked, traced: ClosedJaxpr, dtype: np.dtype) -> Checked:
         return call
     tails = list(dataflow.tails(start, -1, lambda _: True))
     if not tails or tails[-1].result is not result or traced.effects:
-        obstacles = filter(None, map(elementwise.obstacle, _reached(body.eqns, start)))
-        if eqn := next(obstacles, None):
+        obstacles = [
+            inner.replace(source_info=eqn.source_info)
+            for eqn in _reached(body.eqns, start)
+            if (inner := elementwise.obstacle(eqn))
+        ]
+        if obstacles:
+            # A reshape only prepares for what the caller would recognise, such as a lookup.
+            eqn = min(obstacles, key=lambda each: each.primitive.name in elementwise.RESHAPES)
             raise NotCompilableError(f"{_uses(eqn)}, which kernels cannot compute.")
         raise NotCompilableError(
             "kernels read only floats that it captures: up to eight scalars or values per channel, "

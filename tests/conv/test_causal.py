@@ -148,6 +148,15 @@ def test_vmap_of_the_gradient(backend, axes):
     assert_close(jax.jit(jax.vmap(step, axes))(*picked(slice(None))), wanted, 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 5, 0)], ids=str)
+def test_empty_arrays_have_gradients(shape):
+    options = {"activation": jax.nn.silu, "segment_ids": np.zeros(shape[:-1], int)}
+    layer = functools.partial(jaxplay.causal_conv1d, **options)
+    dx, dw = jax.grad(lambda x, w: layer(x, w).sum(), (0, 1))(ones(*shape), ones(3, shape[-1]))
+    assert dx.shape == shape
+    np.testing.assert_array_equal(dw, np.zeros((3, shape[-1])))
+
+
 @pytest.mark.nvrtc
 def test_the_selector_knows_it(hopper, caplog):
     x, w = shaped(2, 999, 64), shaped(300, 64)

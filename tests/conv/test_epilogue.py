@@ -185,7 +185,12 @@ clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
     ("activation", "word"),
-    [(jax.scipy.special.i0e, "bessel_i0e"), (clipped_gradient, "custom_vjp")],
+    [
+        (jax.scipy.special.i0e, "bessel_i0e"),
+        (clipped_gradient, "custom_vjp"),
+        (lambda y: y * jnp.arange(2.0)[(y > 0).astype(int)], "`gather`, at "),
+        (lambda y: jnp.piecewise(y, [y < 0], [jnp.sin, jnp.tanh]), "test_epilogue.py"),
+    ],
 )
 def test_what_kernels_cannot_compute_follows_them(activation, word):
     fused, plain = layers(activation, None)

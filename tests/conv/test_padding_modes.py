@@ -100,6 +100,15 @@ def test_direct_makes_no_padded_copy_of_the_input(hopper, w, mode, copies):
     assert "concatenate" not in lowered.as_text()
 
 
+@pytest.mark.parametrize("mode", ["circular", "reflect", "replicate"])
+def test_an_export_pads_any_length(mode):
+    x, w = normal([(2, 9, 8), (4, 8, 8)], np.float32)
+    step = jax.jit(training(lambda x: jaxplay.conv(x, w, padding="SAME", padding_mode=mode)))
+    shape = jax.export.symbolic_shape("2, steps, 8", constraints=["steps >= 4"])
+    exported = jax.export.export(step)(shaped(*shape, dtype="f4"))
+    assert_close(exported.call(x), step(x), 1e-6)
+
+
 @pytest.mark.parametrize(
     ("size", "options", "words"),
     [

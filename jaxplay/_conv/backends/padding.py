@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import core
+from jax import core, export
 
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import PADDING_MODES, Axis, Policy, Problem, Role
@@ -75,6 +75,12 @@ def is_by_index(problem: Problem) -> bool:
 
 def pad(problem: Problem, x: jax.Array) -> jax.Array:
     if problem.padding_mode == "zeros":
+        return x
+    if problem.padding_mode == "circular" and any(map(export.is_symbolic_dim, x.shape[1:-1])):
+        # `jnp.pad` counts the times that it wraps, which a symbolic size cannot tell.
+        for i, axis in enumerate(problem.axes, 1):
+            before, after = _borders(axis)
+            x = jnp.take(x, jnp.arange(-before, axis.size + after) % axis.size, i, mode="clip")
         return x
     edges = [(0, 0), *map(_borders, problem.axes), (0, 0)]
     return jnp.pad(x, edges, NUMPY_MODES[problem.padding_mode])
