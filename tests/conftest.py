@@ -9,7 +9,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxplay._runtime import compile, kernel, select
+from jaxplay._runtime import ahead, compile, kernel, select
 from jaxplay.backends import cuda
 from tests.emulator import emulate
 from tests.helpers import on_cpu
@@ -106,5 +106,6 @@ def hopper():
 
 
 @pytest.fixture(autouse=True)
-def _forget_warnings():
+def _forget_earlier_tests():
     select._warned.clear()
+    ahead._waiting.clear()

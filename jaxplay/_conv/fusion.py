@@ -60,10 +60,11 @@ def _trace(activation: object, sums: jax.ShapeDtypeStruct) -> ClosedJaxpr:
     if jnp.issubdtype(sums.dtype, jnp.floating) and not jnp.issubdtype(result.dtype, jnp.floating):
         raise TypeError(f"activation must return floating-point values; got {result.dtype}")
     live, consts, _ = partial_eval.dce_jaxpr_consts(traced.jaxpr, [True], instantiate=True)
+    traced = ClosedJaxpr(live, [each for each, kept in zip(traced.consts, consts) if kept])
     size = math.prod(sums.shape)
-    if size != 0 and (eqn := elementwise.mixing(live, [True], size)):
+    if size != 0 and (eqn := elementwise.mixing(traced, [True], size)):
         raise ValueError(f"{wanted}; {_uses(eqn)}, which mixes elements")
-    return ClosedJaxpr(live, [each for each, kept in zip(traced.consts, consts) if kept])
+    return traced
 
 
 def _uses(eqn: Equation) -> str:

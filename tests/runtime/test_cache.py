@@ -13,7 +13,7 @@ import pytest
 
 import jaxplay
 from jaxplay._conv.backends import partials
-from jaxplay._runtime import ahead, cache, compile
+from jaxplay._runtime import cache, compile
 from jaxplay._runtime.arguments import ArgumentLayout
 from jaxplay._runtime.kernel import Kernel, included_by
 from tests.helpers import lower_for_cuda, shaped
@@ -21,8 +21,16 @@ from tests.helpers import lower_for_cuda, shaped
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    stop_compiling()
     monkeypatch.setenv("JAXPLAY_CACHE_DIR", str(tmp_path / "kernels"))
-    return tmp_path / "kernels"
+    yield tmp_path / "kernels"
+    stop_compiling()
+
+
+def stop_compiling():
+    """Kernels in the background must meet neither another test's folder nor its mocks."""
+    compile._background._pool.shutdown(cancel_futures=True)
+    compile._background.reset()
 
 
 def test_the_default_folder_is_the_users_cache(monkeypatch):
@@ -134,9 +142,8 @@ def test_arguments_that_disagree_with_the_kernel_do_not_compile():
 @pytest.fixture
 def lower_with(monkeypatch, hopper):
     """A function that lowers two convolutions, given a stand-in for NVRTC."""
-    monkeypatch.setattr(ahead, "_waiting", {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(compile, "_background", compile._Background())
+    stop_compiling()
 
     def lower(stand_in):
         def layers(x, w):
