@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxplay
 from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import device
-from tests.conv.oracle import check_contract
+from tests.conv.oracle import check_contract, check_epilogue
 from tests.helpers import normal, recording, shaped
 
 pytestmark = pytest.mark.kernel
@@ -126,3 +126,11 @@ def test_the_filter_gradient_repeats_bit_for_bit():
     x, w = normal([(8, 500, 64), (3, 64, 64)], np.float16)
     gradient = jax.jit(jax.grad(lambda w: jaxplay.conv(x, w, implementation="implicit_gemm").sum()))
     np.testing.assert_array_equal(gradient(w), gradient(w))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("channels", "dtype"), [(320, "bfloat16"), (256, "float32")])
+def test_a_wide_tile_reads_its_residual_in_parts(channels, dtype):
+    with mock.patch.object(tiles, "GEMM_SHAPES", [tiles.GemmShape(1, channels)]):
+        shapes = (1, 150, 16), (3, 16, channels + 200)
+        check_epilogue("implicit_gemm", *shapes, jnp.dtype(dtype), "silu", residual=True)

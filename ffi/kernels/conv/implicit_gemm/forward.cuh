@@ -43,10 +43,13 @@ struct ImplicitGemm {
   using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
 
   using Sums = Fragment<kChannels>[kBlocks];
-  using Side = SideFragment<typename Config::Side, kChannels>;
   // The side operand loads during the mainloop, if that leaves 40 of a consumer's 232 registers.
+  // Otherwise it loads afterwards, in parts of 40 registers or fewer.
+  using WholeSide = SideFragment<typename Config::Side, kChannels>;
   static constexpr bool kHasSide = Epilogue<Config>::kHasSide;
-  static constexpr bool kPrefetches = kBlocks * (kChannels / 2 + Side::kRegisters) <= 192;
+  static constexpr bool kPrefetches = kBlocks * (kChannels / 2 + WholeSide::kRegisters) <= 192;
+  static constexpr int kSideColumns = kChannels / (kPrefetches ? 1 : sizeof(typename Config::Side));
+  using Side = SideFragment<typename Config::Side, kSideColumns>;
 
   struct Storage {
     InputTile inputs[kStages];
@@ -132,11 +135,10 @@ struct ImplicitGemm {
       Side sides[kBlocks] = {};
       if constexpr (kHasSide && kPrefetches) load_sides(arguments, sides, first_pixel, channel);
       mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter);
-      if constexpr (kHasSide && !kPrefetches) load_sides(arguments, sides, first_pixel, channel);
-      UNROLL for (int i = 0; kHasSide && i < kBlocks; ++i) sides[i].arrange();
+      UNROLL for (int i = 0; kHasSide && kPrefetches && i < kBlocks; ++i) sides[i].arrange();
 
       auto for_sums = [&](auto visit) {
-        visit_sums(arguments, mainloop.sums, sides, channel, visit);
+        visit_sums(arguments, mainloop.sums, sides, first_pixel, channel, visit);
       };
       if constexpr (Epilogue<Config>::kSaves) {
         for_sums([](auto& pair, float& sum, int c, float side) { pair.add(sum, c, side); });
@@ -166,13 +168,18 @@ struct ImplicitGemm {
 
   // Calls visit(the epilogue of a pair of channels, sum, its channel in the pair, side operand).
   template <class Visit>
-  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums,
-                                const Side (&sides)[kBlocks], int channel, Visit visit) {
+  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums, Side (&sides)[kBlocks],
+                                int first_pixel, int channel, Visit visit) {
     UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
+      const int in_part = i % (kSideColumns / 2);
+      if (kHasSide && !kPrefetches && in_part == 0) {
+        load_sides(arguments, sides, first_pixel, channel + sums[0].column_step(i));
+        UNROLL for (int j = 0; j < kBlocks; ++j) sides[j].arrange();
+      }
       const int own = channel + sums[0].first_column() + sums[0].column_step(i);
       const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
       UNROLL for (int j = 0; j < 4 * kBlocks; ++j) {
-        visit(pair, sums[j / 4][i + j % 4], j % 2, sides[j / 4][i + j % 4]);
+        visit(pair, sums[j / 4][i + j % 4], j % 2, sides[j / 4][in_part + j % 4]);
       }
     }
   }
