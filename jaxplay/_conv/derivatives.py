@@ -115,8 +115,9 @@ def transpose(
     ]
 
 
-def without_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def without_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """For dead-code elimination. Under `checkpoint` the first forward has nothing to save."""
+    eqn: JaxprEqn = others[-1]  # Later releases of JAX pass the live inputs before it.
     if used == [True, False]:
         spec = dataclasses.replace(eqn.params["spec"], saves_preactivation=False)
         eqn = eqn.replace(outvars=eqn.outvars[:1], params={**eqn.params, "spec": spec})
