@@ -67,7 +67,8 @@ class CompileTimes(logging.Handler):
         logger.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.seconds.append(round(record.args[-1], 2))
+        if record.levelno == logging.DEBUG:  # The warning of a long wait holds no time.
+            self.seconds.append(round(record.args[-1], 2))
 
 
 def versions() -> dict[str, str]:
