@@ -15,7 +15,7 @@ import jaxplay
 from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import device
 from tests.conv.oracle import check_contract, check_epilogue
-from tests.helpers import normal, recording, shaped
+from tests.helpers import assert_close, normal, recording, shaped, training, with_multiprocessors
 
 pytestmark = pytest.mark.kernel
 
@@ -129,8 +129,39 @@ def test_the_filter_gradient_repeats_bit_for_bit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("channels", "dtype"), [(320, "bfloat16"), (256, "float32")])
-def test_a_wide_tile_reads_its_residual_in_parts(channels, dtype):
-    with mock.patch.object(tiles, "GEMM_SHAPES", [tiles.GemmShape(1, channels)]):
-        shapes = (1, 150, 16), (3, 16, channels + 200)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        pytest.param(tiles.GemmShape(1, 320), "bfloat16", marks=pytest.mark.sanitize),
+        (tiles.GemmShape(1, 256), "float32"),
+        (tiles.GemmShape(2, 64), "float16"),
+    ],
+    ids=str,
+)
+def test_a_residual_passes_through_the_staging_buffer(shape, dtype):
+    """In each of a block's several tiles, and with more panels than the first two buffers hold."""
+    with mock.patch.object(tiles, "GEMM_SHAPES", [shape]), with_multiprocessors(2):
+        shapes = (2, 300, 16), (3, 16, shape.channels + 200)
         check_epilogue("implicit_gemm", *shapes, jnp.dtype(dtype), "silu", residual=True)
+
+
+@pytest.mark.slow
+def test_a_16_bit_residual_of_float32_operands_has_whole_rows():
+    x, w = normal([(2, 70, 16), (1, 16, 12)], np.float32)
+    (skip,) = normal([(2, 70, 12)], jnp.bfloat16)
+    got = jaxplay.conv(x, w, residual=skip, implementation="implicit_gemm")
+    assert_close(got, x @ w[0] + skip.astype(np.float32), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_captured_array_is_read_after_the_preactivation_is_stored():
+    def layer(backend, x, w, gate):
+        options = {"activation": lambda y: jnp.tanh(y * gate), "implementation": backend}
+        return jaxplay.conv(x, w / 8, padding="SAME", **options)
+
+    arrays = normal([(2, 300, 16), (3, 16, 136), (2, 300, 136)], np.float16)
+    got, wanted = (
+        jax.jit(training(functools.partial(layer, backend)))(*arrays)
+        for backend in ("implicit_gemm", "xla")
+    )
+    assert_close(got, wanted, 3e-3)

@@ -43,13 +43,13 @@ struct ImplicitGemm {
   using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
 
   using Sums = Fragment<kChannels>[kBlocks];
-  // The side operand loads during the mainloop, if that leaves 40 of a consumer's 232 registers.
-  // Otherwise it loads afterwards, in parts of 40 registers or fewer.
-  using WholeSide = SideFragment<typename Config::Side, kChannels>;
   static constexpr bool kHasSide = Epilogue<Config>::kHasSide;
-  static constexpr bool kPrefetches = kBlocks * (kChannels / 2 + WholeSide::kRegisters) <= 192;
-  static constexpr int kSideColumns = kChannels / (kPrefetches ? 1 : sizeof(typename Config::Side));
-  using Side = SideFragment<typename Config::Side, kSideColumns>;
+  // An auxiliary operand is read after a preactivation has passed through the staging buffer.
+  static constexpr bool kPrefetchesSide =
+      kHasSide && !(Config::has_auxiliary && Epilogue<Config>::kSaves);
+  template <class RowStart>
+  using Side =
+      SideOperand<typename Config::Side, kBlocks, kChannels, Config::staging_panels, RowStart>;
 
   struct Storage {
     InputTile inputs[kStages];
@@ -132,20 +132,31 @@ struct ImplicitGemm {
         }
       };
 
-      Side sides[kBlocks] = {};
-      if constexpr (kHasSide && kPrefetches) load_sides(arguments, sides, first_pixel, channel);
-      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter);
-      UNROLL for (int i = 0; kHasSide && kPrefetches && i < kBlocks; ++i) sides[i].arrange();
+      auto row_start = [&](int block, int row) -> i64 {
+        const int pixel = first_pixel + 64 * block + row;
+        if (pixel >= arguments.pixels) return -1;
+        return channel +
+               (Config::scattered ? output_row(arguments, pixel) : i64(pixel) * arguments.outputs);
+      };
+      Side<decltype(row_start)> side = {shared.staging[warp], arguments.epilogue.side,
+                                        arguments.outputs - channel, row_start};
+      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter, [&](int step) {
+        // By the second step the last tile's stores have left, so that this does not wait.
+        if (kPrefetchesSide && step == imin(1, steps - 1)) side.start();
+      });
 
-      auto for_sums = [&](auto visit) {
-        visit_sums(arguments, mainloop.sums, sides, first_pixel, channel, visit);
+      auto for_sums = [&](bool reads_side, auto visit) {
+        visit_sums(arguments, mainloop.sums, side, reads_side, channel, visit);
       };
       if constexpr (Epilogue<Config>::kSaves) {
-        for_sums([](auto& pair, float& sum, int c, float side) { pair.add(sum, c, side); });
+        for_sums(Config::has_residual,
+                 [](auto& pair, float& sum, int c, float side) { pair.add(sum, c, side); });
         store(arguments.epilogue.preactivation, arguments.output_tiles[1]);
-        for_sums([](auto& pair, float& sum, int c, float side) { pair.activate(sum, c, side); });
+        if constexpr (Config::has_auxiliary) side.start();
+        for_sums(Config::has_auxiliary,
+                 [](auto& pair, float& sum, int c, float side) { pair.activate(sum, c, side); });
       } else if (!arguments.epilogue.is_identity()) {
-        for_sums([](auto& pair, float& sum, int c, float side) {
+        for_sums(kHasSide, [](auto& pair, float& sum, int c, float side) {
           pair.add(sum, c, side);
           pair.activate(sum, c, side);
         });
@@ -155,31 +166,18 @@ struct ImplicitGemm {
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }
 
-  static DEVICE void load_sides(const Arguments& arguments, Side (&sides)[kBlocks], int first_pixel,
-                                int channel) {
-    UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
-      const int pixel = first_pixel + 64 * (i / 2) + Fragment<kChannels>::row(i % 2);
-      const int width = pixel < arguments.pixels ? arguments.outputs - channel : 0;
-      const i64 row =
-          Config::scattered ? output_row(arguments, pixel) : i64(pixel) * arguments.outputs;
-      sides[i / 2].load_row(i % 2, arguments.epilogue.side, row + channel, width);
-    }
-  }
-
   // Calls visit(the epilogue of a pair of channels, sum, its channel in the pair, side operand).
-  template <class Visit>
-  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums, Side (&sides)[kBlocks],
-                                int first_pixel, int channel, Visit visit) {
-    UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
-      const int in_part = i % (kSideColumns / 2);
-      if (kHasSide && !kPrefetches && in_part == 0) {
-        load_sides(arguments, sides, first_pixel, channel + sums[0].column_step(i));
-        UNROLL for (int j = 0; j < kBlocks; ++j) sides[j].arrange();
-      }
-      const int own = channel + sums[0].first_column() + sums[0].column_step(i);
-      const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
-      UNROLL for (int j = 0; j < 4 * kBlocks; ++j) {
-        visit(pair, sums[j / 4][i + j % 4], j % 2, sides[j / 4][in_part + j % 4]);
+  template <class RowStart, class Visit>
+  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums, Side<RowStart>& side,
+                                bool reads_side, int channel, Visit visit) {
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
+        const int own = channel + sums[0].first_column() + sums[0].column_step(i);
+        const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
+        UNROLL for (int j = i; j < i + 4; j += 2) {
+          const auto sides = reads_side ? side.take(block, j) : typename Side<RowStart>::Pair{};
+          UNROLL for (int c = 0; c < 2; ++c) visit(pair, sums[block][j + c], c, sides[c]);
+        }
       }
     }
   }

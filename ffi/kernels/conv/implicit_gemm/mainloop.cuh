@@ -11,8 +11,10 @@ struct Mainloop {
   Fragment<COLUMNS> sums[BLOCKS];
 
   // left(stage, block) and right(stage, step) give a step's operands, which are DEPTH deep.
-  template <int DEPTH, class Left, class Right>
-  DEVICE void run(Pipeline<STAGES>& pipeline, int steps, Left left, Right right) {
+  // meanwhile(step) runs while that step's GEMM is in flight.
+  template <int DEPTH, class Left, class Right, class Meanwhile>
+  DEVICE void run(Pipeline<STAGES>& pipeline, int steps, Left left, Right right,
+                  Meanwhile meanwhile) {
     NO_UNROLL for (int step = 0; step < steps; ++step) {
       pipeline.consumer_wait(state);
       wgmma_fence();
@@ -23,6 +25,7 @@ struct Mainloop {
       wgmma_wait<1>();  // One GEMM stays in flight, so the stage to release is the one before.
       if (step > 0) pipeline.consumer_release(state.previous());
       state.advance();
+      meanwhile(step);
     }
     wgmma_wait<0>();
     UNROLL for (int i = 0; i < BLOCKS; ++i) sums[i].pin();

@@ -1,45 +1,61 @@
-// A warp's 16 rows of the epilogue's side operand, in the order of a Fragment.
+// A warp's rows of the epilogue's side operand. They come through its staging buffer, which is idle
+// between the stores of one tile and those of the next.
+//
+// Loads into registers would stall the warp: beside the stages, the L1 cache is too small to hold
+// a tile's worth of them in flight.
 #pragma once
 
-#include "common/fragment.cuh"
 #include "common/packed_vector.cuh"
+#include "common/staging.cuh"
 
-// Each load takes 8 bytes, so that a quad reads a whole sector. With 16-bit elements that is four
-// columns, of which a neighbouring lane needs two.
-template <class Element, int COLUMNS>
-struct SideFragment {
-  static constexpr int kPerLoad = 8 / sizeof(Element), kLoads = COLUMNS / 4 / kPerLoad;
-  static constexpr int kRegisters = 4 * kLoads;
-  PackedVector<Element, kPerLoad> loads[2][kLoads];
+// The rows are BLOCKS runs of 16, cut into panels. The staging buffer is a ring of PANELS of them.
+// `row_start(block, row)` gives a row's first index in the array, or -1 if there is no such row.
+template <class Element, int BLOCKS, int COLUMNS, int PANELS, class RowStart>
+struct SideOperand {
+  static constexpr int kPerChunk = 16 / sizeof(Element), kPanelColumns = 8 * kPerChunk;
+  static constexpr int kBlockPanels = COLUMNS / kPanelColumns;
+  using Pair = PackedVector<Element, 2>;
 
-  // Starts the loads of one of the thread's rows. `width` is a multiple of 4.
-  DEVICE void load_row(int half, Global<Element> array, i64 start, int width) {
-    const int first = Fragment<COLUMNS>::first_column() + (takes_right_half() ? 6 : 0);
-    const Cursor own(array, start + first);
-    UNROLL for (int i = 0; i < kLoads; ++i) {
-      const int column = 4 * kPerLoad * i;
-      loads[half][i] = PackedVector<Element, kPerLoad>::load(own, column, column < width - first);
-    }
+  EpilogueStaging<PANELS>& staging;
+  Global<Element> array;
+  int width;  // The columns that exist. It is a multiple of 16 bytes.
+  RowStart row_start;
+
+  DEVICE void start() {
+    wait_warp_stores<0>();  // TMA, or every lane, has read the results that were staged here.
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) fetch(panel);
   }
 
-  // The whole warp calls this once, after the loads. Neighbouring lanes swap a pair.
-  DEVICE void arrange() {
-    if constexpr (sizeof(Element) == 2) {
-      const bool right = takes_right_half();
-      UNROLL for (int i = 0; i < 2 * kLoads; ++i) {
-        u32* words = loads[i % 2][i / 2].words;
-        const u32 swapped = shuffle_xor(right ? words[0] : words[1], 1);
-        words[0] = right ? swapped : words[0], words[1] = right ? words[1] : swapped;
-      }
+  // The two values that go with values i and i + 1 of a block's Fragment. The whole warp asks for
+  // every pair, in order.
+  DEVICE Pair take(int block, int i) {
+    using Sums = Fragment<COLUMNS>;
+    const int panel = block * kBlockPanels + Sums::column_step(i) / kPanelColumns;
+    if (i % (kPanelColumns / 2) == 0) {
+      wait_copies<PANELS - 1>();
+      sync_warp();  // Lanes read what others copied.
     }
-  }
-
-  DEVICE float operator[](int i) const {
-    const int in_row = i / 4 * 2 + i % 2;
-    return loads[Fragment<COLUMNS>::half(i)][in_row / kPerLoad][in_row % kPerLoad];
+    const int column = Sums::column_step(i) % kPanelColumns + Sums::first_column();
+    const u32 chunk =
+        staging.panels[panel % PANELS].chunk(Sums::row(Sums::half(i)), column / kPerChunk * 8);
+    const auto pair = load_shared<Pair>(chunk + column % kPerChunk * sizeof(Element));
+    if ((i + 2) % (kPanelColumns / 2) == 0) {
+      sync_warp();  // Every lane has read the panel.
+      fetch(panel + PANELS);
+    }
+    return pair;
   }
 
  private:
-  // Of each 16 columns.
-  static DEVICE bool takes_right_half() { return sizeof(Element) == 2 && lane_index() % 2; }
+  // One group of copies, which is empty past the last panel. Eight lanes copy a row.
+  DEVICE void fetch(int panel) {
+    const int lane = fresh_lane_index();
+    const int column = panel % kBlockPanels * kPanelColumns + lane % 8 * kPerChunk;
+    UNROLL for (int i = 0; panel < BLOCKS * kBlockPanels && i < 16; i += 4) {
+      const i64 first = row_start(panel / kBlockPanels, i + lane / 8);
+      copy_chunk(staging.panels[panel % PANELS].chunk(i + lane / 8, lane % 8 * 8), array,
+                 first + column, first >= 0 && column < width);
+    }
+    commit_copies();
+  }
 };

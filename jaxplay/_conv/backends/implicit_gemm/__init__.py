@@ -67,7 +67,7 @@ def pads_in_place(problem: Problem, policy: Policy) -> bool:
 
 def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     assert policy.device is not None
-    padded, plan = _with_whole_rows(problem), LaunchPlan(policy.device)
+    padded, plan = _with_whole_rows(problem, x), LaunchPlan(policy.device)
     arrays = {
         role: _resize_channels(x[role.operand], role, problem, padded)
         for role in problem.role.others()
@@ -93,9 +93,10 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     ]
 
 
-def _with_whole_rows(problem: Problem) -> Problem:
-    """TMA needs rows of 16 bytes, and a tile must not reach into the next group."""
-    multiple = 16 // problem.dtype.itemsize if problem.groups == 1 else PANEL
+def _with_whole_rows(problem: Problem, x: Operands) -> Problem:
+    """Copies need rows of 16 bytes, and a tile must not reach into the next group."""
+    narrowest = min(each.dtype.itemsize for each in x.values())
+    multiple = 16 // narrowest if problem.groups == 1 else PANEL
     return dataclasses.replace(
         problem,
         inputs=round_up(problem.group_inputs, multiple) * problem.groups,
