@@ -3,8 +3,9 @@
 A product is bilinear, so its derivatives are products again. An activation multiplies their sum by
 its slope, for which it needs the preactivation. That comes in the cheapest of three ways:
 
+- A cheap convolution is run again, with an epilogue that multiplies by the slope. In reverse mode
+  that joins the filter's gradient: see fused_backward.py.
 - ReLU's slope shows in its result.
-- A cheap convolution is run again, with an epilogue that multiplies by the slope.
 - Any other saves its preactivation, as a second result of the forward.
 """
 
@@ -18,7 +19,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxplay._conv import activation
+from jaxplay._conv import activation, fused_backward
 from jaxplay._conv.batching import Bind
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Problem, Role, Spec
@@ -31,6 +32,7 @@ _MOST_RECOMPUTED_TAPS = 9  # Up to here a depthwise filter takes about as long a
 
 def jvp(
     bind: Bind,
+    fused: fused_backward.FusedBackward,
     role: Role,
     primals: Arrays,
     tangents: Tangents,
@@ -44,14 +46,15 @@ def jvp(
     def run(x: Operands, spec: Spec) -> Arrays:
         return bind(role, x, spec=spec, **params)
 
+    through = {
+        name: run(x.bilinear.replace(**{name: moved[name]}), spec.linear())[0]
+        for name in x.factors
+        if name in moved
+    }
+
     def of_preactivation(like: jax.Array) -> jax.Array | None:
-        terms = [
-            run(x.bilinear.replace(**{name: moved[name]}), spec.linear())[0]
-            for name in x.factors
-            if name in moved
-        ]
-        terms += [activation.spread(moved[n], like) for n in ("bias", "residual") if n in moved]
-        if not terms:
+        added = (activation.spread(moved[n], like) for n in ("bias", "residual") if n in moved)
+        if not (terms := [*through.values(), *added]):
             return None
         return partition.shard_like(functools.reduce(jnp.add, terms), jax.typeof(like).sharding)
 
@@ -59,15 +62,22 @@ def jvp(
         (result,) = run(x, spec)
         return [result], [_or_zero(of_preactivation(result), result)]
 
+    problem = Problem.of(role, spec, x, params["dtype"])
     is_simple = not spec.saves_preactivation and moved.keys().isdisjoint(function.arguments)
-    if is_simple and activation.is_relu(function):
+    is_cheap = is_simple and _is_cheap(problem)
+    fuses = is_cheap and "filter" in moved and fused_backward.can_run(problem, params["policy"])
+    if is_simple and activation.is_relu(function) and not fuses:
         (result,) = run(x, spec)
         return [result], [jnp.where(result > 0, of_preactivation(result), 0)]  # type: ignore[arg-type]
-    is_cheap = is_simple and _is_cheap(Problem.of(role, spec, x, params["dtype"]))
     if is_cheap and (by_slope := activation.times_slope(function)).result is not None:
-        (result,) = run(x, spec)
-        again = x.replace(auxiliary=of_preactivation(result))
-        return [result], run(again, dataclasses.replace(spec, activation=by_slope))
+        (result,), again = run(x, spec), dataclasses.replace(spec, activation=by_slope)
+        (tangent,) = run(x.replace(auxiliary=of_preactivation(result)), again)
+        if fuses:
+            sources = Operands(
+                filter=moved["filter"], auxiliary=through.get("input"), bias=moved.get("bias")
+            )
+            tangent = fused.offer(tangent, x, sources, spec=again, **params)
+        return [result], [tangent]
 
     result, saved = run(x, dataclasses.replace(spec, saves_preactivation=True))
     of_saved, count = of_preactivation(saved), 1 + spec.saves_preactivation

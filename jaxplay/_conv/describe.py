@@ -11,6 +11,7 @@ from jaxplay._runtime.device import Device
 from jaxplay._runtime.jaxprs import Equation
 
 _OPS = {Role.OUTPUT: "conv", Role.INPUT: "conv_input_grad", Role.FILTER: "conv_filter_grad"}
+_PLAIN_ARITHMETIC = Prediction(None, ("this depthwise filter is faster without tensor cores.",))
 
 
 def facts(role: Role, eqn: Equation, _: Device | None) -> Facts:
@@ -29,9 +30,16 @@ def facts(role: Role, eqn: Equation, _: Device | None) -> Facts:
     elif backend == "fft":
         cores = Prediction(None, ("an FFT needs far fewer operations than the FLOPs shown.",))
     elif backend == "direct" and not direct.uses_tensor_cores(strided, policy):
-        cores = Prediction(None, ("this depthwise filter is faster without tensor cores.",))
+        cores = _PLAIN_ARITHMETIC
     else:
         cores = predict.for_type(problem.dtype, precision, policy.device)
     if why := params["spec"].why_not_fused:
         reasons.append(f"the activation runs after the kernel: {why}")
     return Facts(_OPS[role], 2, backend, 2 * problem.multiply_adds, cores, reasons)
+
+
+def of_fused_backward(eqn: Equation, _: Device | None) -> Facts:
+    """The forward's product, once more, and the filter gradient's."""
+    operands = Operands.abstract(eqn.params["names"], [var.aval for var in eqn.invars])
+    problem = Problem.of(Role.FILTER, eqn.params["spec"], operands, eqn.params["dtype"])
+    return Facts(_OPS[Role.FILTER], 2, "direct", 4 * problem.multiply_adds, _PLAIN_ARITHMETIC)

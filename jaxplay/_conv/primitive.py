@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jaxplay._conv import derivatives, describe, select, transposed
 from jaxplay._conv.backends import padding, xla
 from jaxplay._conv.batching import batch
+from jaxplay._conv.fused_backward import FusedBackward
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.sharing import ConvSharing, labels_to_split
 from jaxplay._conv.spec import Policy, Problem, Role, Spec
@@ -98,7 +99,7 @@ def _define(role: Role) -> Primitive:
             for name, backend in select.KERNELS.items()
         },
     )
-    ad.primitive_jvps[primitive] = functools.partial(derivatives.jvp, bind, role)
+    ad.primitive_jvps[primitive] = functools.partial(derivatives.jvp, bind, _FUSED, role)
     ad.primitive_transposes[primitive] = functools.partial(derivatives.transpose, bind, role)
     batching.fancy_primitive_batchers[primitive] = functools.partial(batch, bind, role)
     partial_eval.dce_rules[primitive] = derivatives.without_unused
@@ -106,4 +107,5 @@ def _define(role: Role) -> Primitive:
     return primitive
 
 
+_FUSED = FusedBackward(bind)
 PRIMITIVES = {role: _define(role) for role in Role}

@@ -48,8 +48,14 @@ struct DepthwiseFilterGradient {
     arguments.geometry.for_windows(arguments.input, tile, slab, source, add);
   }
 
-  static DEVICE void run(const Arguments& arguments) {
-    const Geometry& geometry = arguments.geometry;
+  // What one thread does.
+  struct Work {
+    typename Geometry::Slab slab;
+    int split, worker, vector, channel;
+    bool exists;
+  };
+
+  static DEVICE Work find_work(const Arguments& arguments) {
     int split = block_index(), worker = thread_index();
     const typename Geometry::Slab slab = {arguments.slabs_x.divmod(split) * kTapsX,
                                           arguments.slabs_y.divmod(split) * kTapsY,
@@ -57,35 +63,57 @@ struct DepthwiseFilterGradient {
     const int vectors = arguments.block_vectors.value,
               vector = arguments.block_vectors.divmod(worker);
     const int channel = (arguments.channel_blocks.divmod(split) * vectors + vector) * kChannels;
-    const bool works = worker < arguments.workers && channel < geometry.result_channels;
+    const bool exists = worker < arguments.workers && channel < arguments.geometry.result_channels;
+    return {slab, split, worker, vector, channel, exists};
+  }
 
-    // dw += x dy, over this worker's tiles.
-    Sums sums = {};
-    NO_UNROLL for (u32 number = split * arguments.workers + worker;
-                   works && number < arguments.tiles;
+  template <class Visit>
+  static DEVICE void for_tiles(const Arguments& arguments, const Work& work, Visit visit) {
+    NO_UNROLL for (u32 number = work.split * arguments.workers + work.worker;
+                   work.exists && number < arguments.tiles;
                    number += arguments.splits * arguments.workers) {
-      add_tile(arguments, geometry.tile(number), slab, channel, sums);
+      visit(arguments.geometry.tile(number));
     }
+  }
 
-    // A row of taps at a time, the workers share out the values to add up.
+  // The workers share out a row of taps to add up. Only the first `taps` of them exist.
+  template <int TAPS>
+  static DEVICE void add_up_row(const Arguments& arguments, const Work& work,
+                                const float (&sums)[TAPS][kChannels], i64 first_tap, int taps) {
     Storage& shared = shared_storage<Storage>();
+    UNROLL for (int i = 0; i < TAPS * kChannels; ++i) {
+      shared.sums[i][thread_index()].store(sums[i / kChannels][i % kChannels]);
+    }
+    sync_block();  // Every worker's sums are there.
+    const int count = work.exists ? imin(taps, TAPS) * kChannels : 0;
+    NO_UNROLL for (int i = work.worker; i < count; i += arguments.workers) {
+      float total = 0;
+      NO_UNROLL for (int other = 0; other < arguments.workers; ++other) {
+        total += shared.sums[i][other * arguments.block_vectors.value + work.vector].load();
+      }
+      const i64 row = (first_tap + i / kChannels) * arguments.geometry.result_channels;
+      const i64 value = row + work.channel + i % kChannels;
+      arguments.partials.store(work.split * arguments.split_stride + value, total);
+    }
+  }
+
+  static DEVICE void add_up(const Arguments& arguments, const Work& work, const Sums& sums) {
+    const auto &x = arguments.geometry.x, &y = arguments.geometry.y;
     UNROLL for (int j = 0; j < kTapsY; ++j) {
       if (j > 0) sync_block();  // The previous row has been added up.
-      UNROLL for (int i = 0; i < kTapsX * kChannels; ++i) {
-        shared.sums[i][thread_index()].store(sums[j][i / kChannels][i % kChannels]);
-      }
-      sync_block();  // Every worker's sums are there.
-      NO_UNROLL for (int i = worker; works && i < kTapsX * kChannels; i += arguments.workers) {
-        const int x = slab.x + i / kChannels, y = slab.y + j;
-        if (x >= geometry.x.filter_taps || y >= geometry.y.filter_taps) break;
-        float total = 0;
-        NO_UNROLL for (int other = 0; other < arguments.workers; ++other) {
-          total += shared.sums[i][other * vectors + vector].load();
-        }
-        const i64 tap = (slab.z * geometry.y.filter_taps + y) * geometry.x.filter_taps + x;
-        const i64 value = tap * geometry.result_channels + channel + i % kChannels;
-        arguments.partials.store(split * arguments.split_stride + value, total);
-      }
+      const int row = work.slab.y + j;
+      const i64 first_tap = (work.slab.z * y.filter_taps + row) * x.filter_taps + work.slab.x;
+      add_up_row(arguments, work, sums[j], first_tap,
+                 row < y.filter_taps ? x.filter_taps - work.slab.x : 0);
     }
+  }
+
+  static DEVICE void run(const Arguments& arguments) {
+    const Work work = find_work(arguments);
+    // dw += x dy, over this worker's tiles.
+    Sums sums = {};
+    for_tiles(arguments, work,
+              [&](const auto& tile) { add_tile(arguments, tile, work.slab, work.channel, sums); });
+    add_up(arguments, work, sums);
   }
 };

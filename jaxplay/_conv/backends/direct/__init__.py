@@ -3,13 +3,17 @@
 It has two families of kernels. `depthwise` does plain arithmetic, and `halo` uses tensor cores.
 """
 
+import dataclasses
+
 import jax
+import numpy as np
 
 from jaxplay._conv import limits, segments
 from jaxplay._conv.backends import epilogue, padding
 from jaxplay._conv.backends.direct import depthwise, folding, halo
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Policy, Problem, Role
+from jaxplay._runtime.arguments import Buffer
 from jaxplay._runtime.device import why_not_ampere
 from jaxplay._runtime.extension import register_target
 from jaxplay._runtime.features import Pass, Support
@@ -45,13 +49,18 @@ def pads_in_place(problem: Problem, policy: Policy) -> bool:
     return padding.is_by_index(problem)
 
 
-def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
-    assert policy.device is not None
-    plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
+def _buffers(plan: LaunchPlan, problem: Problem, x: Operands) -> dict[str, Buffer]:
     buffers = {name: plan.operand(array) for name, array in x.factors.items()}
     if problem.is_segmented:
         edges = segments.steps_after if problem.role == Role.INPUT else segments.first_taps
         buffers["segment_edges"] = plan.operand(edges(problem, x["segment_ids"]))
+    return buffers
+
+
+def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
+    assert policy.device is not None
+    plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
+    buffers = _buffers(plan, problem, x)
     family = halo if uses_tensor_cores(problem, policy) else depthwise
     if problem.role == Role.FILTER:
         result = plan.result(problem.shape(problem.role), problem.result_dtype)
@@ -60,3 +69,27 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     own = epilogue.Epilogue(plan, problem, x)
     family.plan_convolution(plan, target, problem, buffers, own)
     return plan.call(target, *own.results)
+
+
+def fuses_backward(problem: Problem, policy: Policy) -> bool:
+    """Whether `fused_backward` can follow this forward, whose filter is small and depthwise."""
+    return (
+        problem.under(policy).dtype == problem.dtype == problem.result_dtype
+        and problem.padding_mode == "zeros"
+        and not (problem.is_transposed or problem.is_empty or uses_tensor_cores(problem, policy))
+        and all(axis.taps == 1 for axis in problem.axes[:-2])  # A thread must hold every tap.
+    )
+
+
+def fused_backward(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
+    """The gradients of the filter, of the preactivation and of the bias. The activation is a
+    `times_slope`, and takes "output", the result's cotangent."""
+    assert policy.device is not None
+    plan, target = LaunchPlan(policy.device), _TARGETS[Role.FILTER]
+    forward = dataclasses.replace(problem, role=Role.OUTPUT)
+    buffers, own = _buffers(plan, problem, x), epilogue.Epilogue(plan, forward, x.epilogue)
+    rows = plan.result((problem.taps + 1, problem.outputs), np.float32)  # The last is the bias's.
+    depthwise.plan_filter_gradient(plan, target, problem, buffers, rows, own)
+    sums, of_preactivation = plan.call(target, rows, own.output)
+    of_filter = sums[:-1].reshape(problem.shape(Role.FILTER)).astype(problem.result_dtype)
+    return [of_filter, of_preactivation, sums[-1]]

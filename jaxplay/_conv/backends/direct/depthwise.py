@@ -122,6 +122,8 @@ def choose_tile(problem: Problem, device: Device, y: _TileAxis, x: _TileAxis) ->
         channels, height, width, resident = (2, 7, 4, 4) if of_filter else (2, 4, 4, 5)
     else:
         channels, height, width, resident = 2, 4, 7, 2
+    if of_filter and problem.activation is not None:  # It also holds the filter, and sums for z.
+        height, width, resident = min(height, 4), min(width, 4 if problem.is_segmented else 8), 3
     if problem.dtype == np.float32:  # Loads in flight take twice the registers.
         height, resident = ceil_div(height, 2), max(2, resident - 1)
     channels = math.gcd(channels, problem.groups) if problem.group_outputs == 1 else 1
@@ -219,8 +221,14 @@ def _block_vectors(vectors: int, vector_bytes: int) -> int:
 
 
 def plan_filter_gradient(
-    plan: LaunchPlan, symbol: str, problem: Problem, buffers: dict[str, Buffer], result: Buffer
+    plan: LaunchPlan,
+    symbol: str,
+    problem: Problem,
+    buffers: dict[str, Buffer],
+    result: Buffer,
+    epilogue: Epilogue | None = None,
 ) -> None:
+    """With an `epilogue`, it is the fused backward."""
     data, gradient = buffers["input"], buffers["output"]
     geometry = _Geometry(problem, plan.device)
     tile = geometry.tile
@@ -246,13 +254,19 @@ def plan_filter_gradient(
         "splits": splits,
         "tiles": geometry.tiles,
     }
-    kernel = Kernel(
-        symbol,
-        "conv/depthwise/filter_gradient.cuh",
-        "DepthwiseFilterGradient",
-        geometry.config(),
-        _THREADS,
-        4 * _THREADS * tile.taps_x * tile.channels,
-    )
+    shared_bytes = 4 * _THREADS * tile.taps_x * tile.channels
+    if epilogue is None:
+        header, template = "conv/depthwise/filter_gradient.cuh", "DepthwiseFilterGradient"
+        kernel = Kernel(symbol, header, template, geometry.config(), _THREADS, shared_bytes)
+    else:
+        header, template = "conv/depthwise/fused_backward.cuh", "DepthwiseFusedBackward"
+        config = _ForwardConfig(geometry.config(), epilogue.config, one_slab=True)
+        kernel = Kernel(symbol, header, template, config, _THREADS, shared_bytes)
+        arguments = {
+            "common": arguments,
+            "filter": buffers["filter"],
+            "epilogue": epilogue.arguments,
+            "preactivation_gradient": epilogue.output,
+        }
     plan.launch(kernel, blocks * splits, arguments)
     partials.add(plan, sums, result)
