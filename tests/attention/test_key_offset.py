@@ -78,6 +78,16 @@ def test_keys_that_a_query_does_not_see_cannot_spoil_its_gradient(backend):
     assert_close(gradient(spoilt), gradient(k), 0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.kernel
+@kernels
+@pytest.mark.parametrize("visible", [1301, 4])
+def test_a_sample_of_many_keys_finds_those_that_are_visible(backend, visible):
+    inputs = with_key_offset(queries=60, keys=1301)
+    options = {"key_value_seq_lengths": np.array([visible])}
+    assert query_error(backend, inputs, options, "highest") <= 0.01
+
+
 @pytest.mark.nvrtc
 def test_only_a_query_gradient_at_the_highest_precision_keeps_row_sums(hopper):
     def row_sums(precision, dtype=jnp.bfloat16, of_query=True):

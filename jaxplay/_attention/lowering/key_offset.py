@@ -18,6 +18,9 @@ from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy
+from jaxplay._runtime.integers import ceil_div
+
+_SAMPLED_KEYS = 256  # Their mean misses the offset by a sixteenth of the keys' spread around it.
 
 
 def is_corrected(x: Operands, policy: Policy) -> bool:
@@ -56,19 +59,32 @@ def corrected(
         errors = of_rounding + (of_logits - true) * of_slopes
     errors *= jnp.expand_dims(scale, range(jnp.ndim(scale), errors.ndim))
     typical = jnp.repeat(_typical_key(x.key, gradients.key), sizes.group, axis=-2)
+    # Otherwise XLA works both out again for every element of the gradient.
+    errors, typical = lax.optimization_barrier((errors, typical))
     return (gradients.query.astype(np.float32) - errors[..., None] * typical).astype(x.query.dtype)
 
 
 def _typical_key(key: jax.Array, gradient: jax.Array) -> jax.Array:
-    """(..., 1, K, H): a mean of the keys that have a gradient, as a hidden one may hold anything.
+    """(..., 1, K, H): a mean of some keys that have a gradient, as a hidden one may hold anything.
 
     Each counts in inverse proportion to its size. A huge key then cannot spoil the queries that do
     not see it.
     """
+    key, counts = _sample(key, (gradient != 0).any(-1))
     key = key.astype(np.float32)
     size = jnp.abs(key).max(-1, keepdims=True)
-    counts = (gradient != 0).any(-1, keepdims=True) & (size > 2.0**-64) & (size < 2.0**64)
+    counts &= (size > 2.0**-64) & (size < 2.0**64)
     weights = jnp.where(counts, 1 / jnp.where(counts, size, 1), 0)
     total = weights.sum(-3, keepdims=True)
     weighted = (jnp.where(counts, key, 0) * weights).sum(-3, keepdims=True)
     return weighted / jnp.where(total == 0, 1, total)
+
+
+def _sample(key: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The last key that counts in each of a few equal runs, and whether the run has one."""
+    *batch, keys, heads = counts.shape
+    run = ceil_div(keys, _SAMPLED_KEYS)
+    places = jnp.where(counts, lax.broadcasted_iota(np.int32, counts.shape, len(batch)), -1)
+    places = jnp.pad(places, [*[(0, 0)] * len(batch), (0, -keys % run), (0, 0)], constant_values=-1)
+    last = places.reshape(*batch, -1, run, heads).max(-2)[..., None]
+    return jnp.take_along_axis(key, last, -3, mode="clip"), last >= 0
