@@ -59,8 +59,6 @@ def corrected(
         errors = of_rounding + (of_logits - true) * of_slopes
     errors *= jnp.expand_dims(scale, range(jnp.ndim(scale), errors.ndim))
     typical = jnp.repeat(_typical_key(x.key, gradients.key), sizes.group, axis=-2)
-    # Otherwise XLA works both out again for every element of the gradient.
-    errors, typical = lax.optimization_barrier((errors, typical))
     return (gradients.query.astype(np.float32) - errors[..., None] * typical).astype(x.query.dtype)
 
 
