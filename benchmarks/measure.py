@@ -24,6 +24,8 @@ OPERATIONS = {"attention": attention, "conv": conv}
 # inputs. That also keeps it from living in the L2 cache.
 _MICROSECONDS_PER_CALL = 250
 _MAX_SETS = 8
+# The first calls are slow, and would leave the first contender too few in each round.
+_WARM_UP_ROUNDS = 3
 
 
 def random_inputs(case: Case, mode: str) -> list[Arrays]:
@@ -65,10 +67,10 @@ def time_interleaved(
     contenders: Mapping[str, Contender], rounds: int, round_seconds: float = 0.04
 ) -> dict[str, float]:
     """Median seconds per `run`. Each round starts from another contender: a hot GPU slows down."""
-    calls = {}
-    for name, contender in contenders.items():
-        _seconds(contender, 1)
-        calls[name] = max(2, round(round_seconds / _seconds(contender, 2)))
+    calls = dict.fromkeys(contenders, 1)
+    for _ in range(_WARM_UP_ROUNDS):
+        for name, contender in contenders.items():
+            calls[name] = max(2, round(round_seconds / _seconds(contender, calls[name])))
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
