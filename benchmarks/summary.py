@@ -120,8 +120,9 @@ def with_tables(page: str, summary: Summary) -> str:
 def draw(summary: Summary, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    axes, rows = figure.subplots(), groups(summary)
+    rows = groups(summary)
+    figure = Figure(figsize=(9, 0.8 + 0.36 * len(rows)), layout="constrained")
+    axes = figure.subplots()
     margin = axes.get_yaxis_transform()
     styles = zip(MODES, ("Forward", "Forward and gradients"), ("#2a6fbb", "#e08a1e"), (-0.2, 0.2))
     for mode, label, colour, shift in styles:
