@@ -1,8 +1,7 @@
 // A warp's rows of the epilogue's side operand. They come through its staging buffer, which is idle
 // between the stores of one tile and those of the next.
 //
-// Loads into registers would stall the warp: beside the stages, the L1 cache is too small to hold
-// a tile's worth of them in flight.
+// On most shapes that measured faster than loads into registers.
 #pragma once
 
 #include "common/packed_vector.cuh"
