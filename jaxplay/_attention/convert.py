@@ -26,7 +26,7 @@ def to_operands(spec: Spec, x: Checked[jax.Array]) -> Operands:
 
     scale = None if x.scale is None else x.scale.astype(residual_type(query.dtype))
     query_segments, key_segments = _common_ids(*x.segments) if x.segments else (None, None)
-    keys, devices = key.shape[-3], 1 if spec.ring is None else spec.ring.line.count
+    keys, devices = key.shape[-3], spec.ring_devices
     seeds = None
     if x.dropout_key is not None:
         masks = [1 if spec.shared_dropout else size for size in (*batch, heads)]

@@ -34,7 +34,7 @@ def facts(eqn: Equation, _: Device | None) -> Facts:
     if backend == "efficient" and policy.arithmetic.is_true_float32(dtype):
         cores = Prediction("tf32", ("true float32 takes three TF32 products for each.",))
     (op, products), sizes = _name_and_products(eqn), x.sizes
-    devices = 1 if spec.ring is None else spec.ring.line.count
+    devices = spec.ring_devices
     per_head = _scores(spec, devices * sizes.queries, devices * sizes.keys) // devices
     scores = sizes.batch * sizes.heads * per_head
     flops = products * scores * (sizes.head_size + sizes.value_size)

@@ -15,7 +15,7 @@ from jaxplay._attention.lowering.saved import Saved
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.features import Pass
-from jaxplay._runtime.operands import Names
+from jaxplay._runtime.operands import Names, of_some
 from jaxplay._runtime.primitive import Arrays
 from jaxplay._runtime.select import Choice
 
@@ -76,7 +76,7 @@ def backward(
     def gradients(x: Operands) -> Arrays:
         if inputs.directions and math_blocks.block_shape(x) is not None:
             return math_blocks.gradients(x, spec, policy, active, cotangents)
-        of_active = _of_some(lambda x: formula(x, spec, policy)[: len(cotangents)], x, active)
+        of_active = of_some(lambda x: formula(x, spec, policy)[: len(cotangents)], x, active)
         return jax.vjp(of_active, *(x[name] for name in active))[1](cotangents)
 
     return along(inputs, gradients)
@@ -87,15 +87,11 @@ def along(inputs: Inputs, function: _OfOperands) -> Arrays:
 
     def derivative(inner: _OfOperands, direction: Operands, x: Operands) -> Arrays:
         primals, moved = [x[name] for name in direction], list(direction.values())
-        return jax.jvp(_of_some(inner, x, direction.names), primals, moved)[1]
+        return jax.jvp(of_some(inner, x, direction.names), primals, moved)[1]
 
     for direction in inputs.directions:
         function = functools.partial(derivative, function, direction)
     return function(inputs.x)
-
-
-def _of_some(function: _OfOperands, x: Operands, names: Names) -> Callable[..., Arrays]:
-    return lambda *values: function(x.replace(**dict(zip(names, values))))
 
 
 def math_on_gpu(x: Operands, spec: Spec, policy: Policy) -> tuple[jax.Array, jax.Array]:

@@ -36,6 +36,11 @@ class Spec:
         return dataclasses.replace(self, **changes)
 
     @property
+    def ring_devices(self) -> int:
+        """The whole sequence is so many times as long as the arrays."""
+        return 1 if self.ring is None else self.ring.line.count
+
+    @property
     def mods(self) -> dict[str, ScalarFunction]:
         every = {name: getattr(self, name) for name in ("score_mod", "mask_mod", "block_mask")}
         return {name: mod for name, mod in every.items() if mod is not None}

@@ -26,7 +26,7 @@ from jaxplay._conv.sharing import ConvSharing, labels_to_split
 from jaxplay._conv.spec import Policy, Problem, Role, Spec
 from jaxplay._explain import operations
 from jaxplay._runtime import partition
-from jaxplay._runtime.operands import Names
+from jaxplay._runtime.operands import Names, of_some
 from jaxplay._runtime.primitive import (
     Arrays,
     Batched,
@@ -121,24 +121,19 @@ class FusedBackward:
         (of_filter,) = self._bind(Role.FILTER, factors, spec=spec.linear(), **params)
         return [of_filter, dz, dz.astype(np.float32).sum(range(dz.ndim - 1))]
 
-    def _of_some(self, arrays: Arrays, free: Sequence[int], **params: Any) -> Callable[..., Arrays]:
-        """As a function of the arrays at the places in `free`."""
-
-        def function(*given: jax.Array) -> Arrays:
-            return self._apart(
-                *(dict(enumerate(arrays)) | dict(zip(free, given))).values(), **params
-            )
-
-        return function
+    def _of_some(self, free: Sequence[str], arrays: Arrays, **params: Any) -> Callable[..., Arrays]:
+        x = Operands.named(params["names"], arrays)
+        return of_some(lambda x: self._apart(*x.values(), **params), x, free)
 
     def _jvp(self, primals: Arrays, tangents: Tangents, **params: Any) -> Linearised:
-        free = [i for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)]
-        function = self._of_some(primals, free, **params)
-        return jax.jvp(function, [primals[i] for i in free], [tangents[i] for i in free])
+        x = Operands.named(params["names"], primals)
+        moved = {name: each for name, each in zip(x, tangents) if not isinstance(each, ad.Zero)}
+        function = self._of_some(list(moved), primals, **params)
+        return jax.jvp(function, [x[name] for name in moved], list(moved.values()))
 
     def _transpose(self, cotangents: Tangents, *arrays: Any, **params: Any) -> Cotangents:
         """It is linear in "output", its last operand."""
-        function = self._of_some(arrays, [len(arrays) - 1], **params)
+        function = self._of_some(["output"], arrays, **params)
         transposed = jax.linear_transpose(function, arrays[-1].aval)
         return [None] * (len(arrays) - 1) + [*transposed([*map(ad.instantiate_zeros, cotangents)])]
 

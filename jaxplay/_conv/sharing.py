@@ -54,7 +54,8 @@ class ConvSharing(Sharing):
         of_sums = [offer for offer in offers if offer.label == summed]
         if len(of_sums) == 1:
             factor = problem.shape(role.others()[of_sums[0].operand])
-            of_sums *= 2 * math.prod(problem.shape(role)) <= math.prod(factor)
+            if 2 * math.prod(problem.shape(role)) > math.prod(factor):
+                of_sums = []
         others = (offer for offer in offers if offer.label != summed)
         return sorted(others, key=lambda offer: offer.label == "inputs") + of_sums
 

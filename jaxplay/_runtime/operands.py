@@ -1,13 +1,14 @@
 """The arrays of a call, by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Self, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Self, TypeVar, cast
 
 import jax
 
 from jaxplay._runtime.checks import Shaped
 
 Names = tuple[str, ...]
+_Named = TypeVar("_Named", bound="NamedArrays")
 
 
 class NamedArrays(Mapping[str, jax.Array]):
@@ -48,3 +49,10 @@ class NamedArrays(Mapping[str, jax.Array]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+
+def of_some(
+    function: Callable[[_Named], Sequence[jax.Array]], x: _Named, names: Sequence[str]
+) -> Callable[..., Sequence[jax.Array]]:
+    """`function` of the named arrays alone, with the others as in `x`."""
+    return lambda *values: function(x.replace(**dict(zip(names, values))))

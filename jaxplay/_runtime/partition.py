@@ -164,8 +164,8 @@ def broadcast_like(array: jax.Array, aval: ShapedArray, axes: Sequence[int]) -> 
 
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """Under `shard_map`, makes every array vary over the axes that any of them varies over."""
-    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    return [varying_over(frozenset().union(*own), x) for x in arrays]
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [varying_over(axes, x) for x in arrays]
 
 
 def varying_over(axes: frozenset[str], array: jax.Array) -> jax.Array:

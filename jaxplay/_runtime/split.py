@@ -156,14 +156,13 @@ class Split:
         return math.prod(self._mesh.shape[axis] for axis in axes)
 
     def _can_split(self, label: str, axes: Sequence[str], may_pad: bool) -> bool:
-        sizes = self._signature.sizes(label, self._placed)
-        if self._count(axes) == 1:  # It divides nothing, but explicit types still name it.
+        sharing, count = self._signature.sharing, self._count(axes)
+        if count == 1:  # It divides nothing, but explicit types still name it.
             return True
-        if label in self._signature.sharing.ragged and not may_pad:
-            return all(size % self._count(axes) == 0 for size in sizes) and self._can_split(
-                label, axes, True
-            )
-        return self._signature.sharing.can_split(label, sizes, [self._mesh.shape[a] for a in axes])
+        sizes = self._signature.sizes(label, self._placed)
+        if label in sharing.ragged and not may_pad and any(size % count for size in sizes):
+            return False
+        return sharing.can_split(label, sizes, [self._mesh.shape[a] for a in axes])
 
     def _offers(self) -> Iterator[Offer]:
         for number, (labels, operand) in enumerate(zip(self._signature.operands, self._placed)):

@@ -67,14 +67,8 @@ def ring_attention(
             "ring_attention takes no bias or mask array, which would span the whole sequence. Use "
             "score_mod, mask_mod or a BlockMask."
         )
-    settings = {
-        name: options.pop(name, default)
-        for name, default in (
-            ("implementation", None),
-            ("precision", None),
-            ("return_residual", False),
-        )
-    }
+    implementation, precision = options.pop("implementation", None), options.pop("precision", None)
+    return_residual = options.pop("return_residual", False)
     if unknown := options.keys() - {"bias", "mask", *(check.__kwdefaults__ or ())}:
         raise TypeError(f"ring_attention got an unexpected keyword argument {min(unknown)!r}")
 
@@ -93,9 +87,8 @@ def ring_attention(
     checked = checked._replace(
         query=local.query, key=local.key, value=local.value, segments=local.segments
     )
-    output, log_sum_exp = api.attend(
-        on_device(checked), spec.replace(ring=ring), current_policy(*settings.values())
-    )
+    policy = current_policy(implementation, precision, return_residual)
+    output, log_sum_exp = api.attend(on_device(checked), spec.replace(ring=ring), policy)
     return output if log_sum_exp is None else (output, log_sum_exp)
 
 
@@ -165,7 +158,8 @@ def from_zigzag(x: ArrayLike, parts: int, axis: int = 1) -> jax.Array:
 def _reordered(
     reorder: Callable[..., jax.Array], x: object, parts: object, axis: object
 ) -> jax.Array:
-    shape, count = as_shaped("x", x).shape, as_count("parts", parts)
+    given, count = as_shaped("x", x), as_count("parts", parts)
+    shape = given.shape
     if not is_integer(axis) or not -len(shape) <= axis < len(shape):
         raise ValueError(f"axis must be one of x's {len(shape)} axes; got {axis!r}")
     if shape[axis] % (2 * count):
@@ -173,6 +167,6 @@ def _reordered(
             f"x's length on axis {axis} must be a multiple of 2 * parts = {2 * count}; got "
             f"{shape[axis]}. Pad the sequence."
         )
-    array = jnp.asarray(to_device(as_shaped("x", x)))
+    array = jnp.asarray(to_device(given))
     function = functools.partial(reorder, parts=count, axis=axis % len(shape))
     return partition.run_on_xla(lambda x: [function(x)], [jax.typeof(array)], array)[0]

@@ -16,8 +16,8 @@ from jaxplay._attention.backends import math_parts
 from jaxplay._attention.lowering import key_offset
 from jaxplay._attention.passes import RESULTS, Inputs
 from jaxplay._attention.ring import chunks, layout
-from jaxplay._attention.ring.rotation import Part, Rotation
-from jaxplay._attention.spec import Policy, Spec, residual_type
+from jaxplay._attention.ring.rotation import Part, Rotation, wide_sum
+from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.operands import Names
 from jaxplay._runtime.primitive import Arrays
 
@@ -67,9 +67,7 @@ def _on_gathered_keys(part: Part, inputs: Inputs, spec: Spec, active: Names | No
     def whole(name: str, *pieces: jax.Array) -> jax.Array:
         if (label := chunks.along(name, pieces[0], rank)[0]) == "queries":
             return jnp.concatenate(pieces, rank)
-        total = functools.reduce(
-            jnp.add, (each.astype(residual_type(each.dtype)) for each in pieces)
-        )
+        total = wide_sum(*pieces)
         if label == "keys":
             total = layout.to_zigzag(total, line.count, rank) if ring.zigzag else total
             total = lax.psum_scatter(total, line.axes, scatter_dimension=rank, tiled=True)

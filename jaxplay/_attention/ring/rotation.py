@@ -194,11 +194,11 @@ class Rotation:
         return [whole(name, x[name].dtype) for name in self._active]
 
 
-def _add(total: Operands | None, term: Operands | None) -> Operands | None:
+def wide_sum(*arrays: jax.Array) -> jax.Array:
     """In at least float32."""
+    return functools.reduce(jnp.add, (x.astype(residual_type(x.dtype)) for x in arrays))
+
+
+def _add(total: Operands | None, term: Operands | None) -> Operands | None:
     given = [each for each in (total, term) if each is not None]
-
-    def added(*arrays: jax.Array) -> jax.Array:
-        return functools.reduce(jnp.add, (x.astype(residual_type(x.dtype)) for x in arrays))
-
-    return jax.tree.map(added, *given) if given else None
+    return jax.tree.map(wide_sum, *given) if given else None
