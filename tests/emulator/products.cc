@@ -31,50 +31,53 @@ inline float Decode(u16 bits, bool bfloat16) {
 
 u32 Field(u64 descriptor, int bit) { return u32(descriptor >> bit & 0x3fff) * kChunk; }
 
+// The address of the 16 bytes that start at row or column `at` of an operand, and at depth `k`.
+u32 ChunkAddress(u64 descriptor, bool transposed, int at, int k) {
+  const u32 start = Field(descriptor, 0);
+  const u32 leading = Field(descriptor, 16), stride = Field(descriptor, 32);
+  const int swizzle = descriptor >> 62;
+  if (swizzle == 0) {
+    return start + at / 8 * stride + k / 8 * leading + (transposed ? k : at) % 8 * kChunk;
+  }
+  const int row = 256 >> swizzle;  // In bytes.
+  const u32 offset = transposed
+                         ? 2 * at / row * leading + k / 8 * stride + k % 8 * row + 2 * at % row
+                         : at / 8 * stride + at % 8 * row + k * 2;
+  return Swizzled(start + offset, row);
+}
+
 // The first bytes of what a warp reads. The GPU may read at any time between issue and wait, so
 // they must stay the same.
 u64 Sample(const Product& product, int warp_in_group) {
   auto bytes_at = [](u32 address) {
     u64 bytes;
-    std::memcpy(&bytes, CheckShared(Swizzled(address, 128), sizeof bytes, sizeof bytes),
-                sizeof bytes);
+    std::memcpy(&bytes, CheckShared(address, sizeof bytes, sizeof bytes), sizeof bytes);
     return bytes;
   };
-  const u64 of_b = bytes_at(Field(product.b, 0));
+  const u64 of_b = bytes_at(ChunkAddress(product.b, product.transpose_b, 0, 0));
   if (product.a_registers) return of_b;
   const int row = kRows * warp_in_group;
-  const u32 offset = product.transpose_a ? 2 * row : row / 8 * Field(product.a, 32);
-  return 3 * of_b + bytes_at(Field(product.a, 0) + offset);
+  return 3 * of_b + bytes_at(ChunkAddress(product.a, product.transpose_a, row, 0));
 }
 
 // Fills matrix[depth][i] for `count` rows or columns of an operand, from `first` on.
 void ReadOperand(u64 descriptor, bool transposed, Format format, int first, int count,
                  float (&matrix)[kDepth][kMaxColumns]) {
-  if (descriptor >> 62 != 1) Fail("only wgmma's 128-byte swizzle is emulated");
   const bool bfloat16 = format == Format::kBFloat16;
-  const u32 start = Field(descriptor, 0);
-  const u32 leading = Field(descriptor, 16), stride = Field(descriptor, 32);
-  auto chunk = [](u32 address) {
-    return reinterpret_cast<const u16*>(AsyncRead(Swizzled(address, 128), kChunk));
-  };
   for (int k = 0; k < kDepth; k += transposed ? 1 : 8) {
     for (int i = 0; i < count; i += transposed ? 8 : 1) {
-      const int at = first + i;
+      const auto* values = reinterpret_cast<const u16*>(
+          AsyncRead(ChunkAddress(descriptor, transposed, first + i, k), kChunk));
       if (transposed) {
-        const u16* values =
-            chunk(start + at / 64 * leading + k / 8 * stride + k % 8 * 128 + at % 64 * 2);
         for (int j = 0; j < 8; ++j) matrix[k][i + j] = Decode(values[j], bfloat16);
-      } else {
-        const u16* values = chunk(start + at / 8 * stride + at % 8 * 128 + k * 2);
-        if (format == Format::kTf32) {
-          // Each value takes two steps of depth, the first of which adds nothing.
-          for (int j = 0; j < 8; j += 2) {
-            matrix[k + j][i] = 0;
-            matrix[k + j + 1][i] = float_from(u32(values[j + 1]) << 16 | (values[j] & 0xe000));
-          }
-        } else {
-          for (int j = 0; j < 8; ++j) matrix[k + j][i] = Decode(values[j], bfloat16);
+      } else if (format == Format::kTf32) {
+        // Each value takes two steps of depth, the first of which adds nothing.
+        for (int j = 0; j < 8; j += 2) {
+          matrix[k + j][i] = 0;
+          matrix[k + j + 1][i] = float_from(u32(values[j + 1]) << 16 | (values[j] & 0xe000));
         }
+      } else {
+        for (int j = 0; j < 8; ++j) matrix[k + j][i] = Decode(values[j], bfloat16);
       }
     }
   }

@@ -94,7 +94,8 @@ struct ScoreGradients {
   }
 
   // dS = P (dP - delta). Dropout keeps a share of P and of dP, and scales it by its gain.
-  template <class Patch>
+  // Without SUMS_ROWS, the caller keeps the first of the row sums.
+  template <bool SUMS_ROWS = true, class Patch>
   DEVICE void differentiate(const Patch& patch, SharedStatistics<N> statistics) {
     if constexpr (Config::row_sums > 1) {
       add_row_sum(kOfSlopes, derivative.times_slopes(scores, patch), patch);
@@ -115,7 +116,7 @@ struct ScoreGradients {
     derivative.through_mod(gradients, patch);
     if constexpr (Config::bias_gradient) add_bias_gradient(gradients, patch);
     derivative.through_soft_cap(gradients);
-    if constexpr (Config::row_sums > 0) {
+    if constexpr (SUMS_ROWS && Config::row_sums > 0) {
       Fragment<N> terms = as_multiplied<Config>(gradients);
       if constexpr (Config::row_sums > 1) {
         UNROLL for (int i = 0; i < terms.kSize; ++i) terms[i] -= gradients[i];

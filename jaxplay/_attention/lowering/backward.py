@@ -173,7 +173,7 @@ class BackwardPlan:
         result = Operands(query=query, key=self._sum_shares(key), value=self._sum_shares(value))
         if totals := [each.totals(sums.pop()) for each in self._row_sums]:
             scale = self._call.spec.scale if self._scale is None else self._scale
-            query = key_offset.corrected(result, totals, self._call.x, self._saved, scale)
+            query = key_offset.corrected(result, totals, self._call, self._saved, scale)
             result = result.replace(query=query)
         if self._bias_sums is not None:
             result = result.replace(bias=bias_gradient.from_sums(sums.pop(), self._call.x["bias"]))

@@ -16,7 +16,7 @@ from jax import lax
 from jaxplay._attention.lowering.atomic_sums import AtomicSums
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.saved import Saved
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import MAIN, Operands
 from jaxplay._attention.spec import Policy
 from jaxplay._runtime.integers import ceil_div
 
@@ -40,12 +40,12 @@ def row_sums(call: Call, active: Collection[str]) -> list[AtomicSums]:
 def corrected(
     gradients: Operands,
     sums: Sequence[jax.Array],
-    x: Operands,
+    call: Call,
     saved: Saved,
     scale: jax.Array | float,
 ) -> jax.Array:
     """The query's gradient, given the totals of `row_sums`."""
-    sizes = x.sizes
+    x, sizes = call.x, call.sizes
     measured = [
         jnp.swapaxes(each.reshape(*sizes.batch_shape, sizes.heads, sizes.queries), -1, -2)
         for each in sums
@@ -58,17 +58,26 @@ def corrected(
         of_rounding, of_logits, of_slopes = measured
         errors = of_rounding + (of_logits - true) * of_slopes
     errors *= jnp.expand_dims(scale, range(jnp.ndim(scale), errors.ndim))
-    typical = jnp.repeat(_typical_key(x.key, gradients.key), sizes.group, axis=-2)
+    sample = _sample(x.key, gradients.key) if _may_hide_keys(call) else _even_sample(x.key)
+    typical = jnp.repeat(_typical_key(*sample), sizes.group, axis=-2)
     return (gradients.query.astype(np.float32) - errors[..., None] * typical).astype(x.query.dtype)
 
 
-def _typical_key(key: jax.Array, gradient: jax.Array) -> jax.Array:
-    """(..., 1, K, H): a mean of some keys that have a gradient, as a hidden one may hold anything.
+def _may_hide_keys(call: Call) -> bool:
+    """From every query. Such a key may hold anything."""
+    spec, (least, most) = call.spec, call.spec.bounds
+    reaches_all = (least is None or least <= 0) and (
+        most is None or call.sizes.queries + most >= call.sizes.keys
+    )
+    return call.x.names != MAIN or bool(spec.mods) or not reaches_all
 
-    Each counts in inverse proportion to its size. A huge key then cannot spoil the queries that do
+
+def _typical_key(key: jax.Array, counts: jax.Array | bool) -> jax.Array:
+    """(..., 1, K, H): a mean of the keys that count.
+
+    Each does so in inverse proportion to its size. A huge key then cannot spoil the queries that do
     not see it.
     """
-    key, counts = _sample(key, (gradient != 0).any(-1))
     key = key.astype(np.float32)
     size = jnp.abs(key).max(-1, keepdims=True)
     counts &= (size > 2.0**-64) & (size < 2.0**64)
@@ -78,8 +87,13 @@ def _typical_key(key: jax.Array, gradient: jax.Array) -> jax.Array:
     return weighted / jnp.where(total == 0, 1, total)
 
 
-def _sample(key: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The last key that counts in each of a few equal runs, and whether the run has one."""
+def _even_sample(key: jax.Array) -> tuple[jax.Array, bool]:
+    return lax.slice_in_dim(key, 0, None, ceil_div(key.shape[-3], _SAMPLED_KEYS), -3), True
+
+
+def _sample(key: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The last key that has a gradient in each of a few equal runs, and whether the run has one."""
+    counts = (gradient != 0).any(-1)
     *batch, keys, heads = counts.shape
     run = ceil_div(keys, _SAMPLED_KEYS)
     places = jnp.where(counts, lax.broadcasted_iota(np.int32, counts.shape, len(batch)), -1)

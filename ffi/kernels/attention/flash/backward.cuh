@@ -45,6 +45,7 @@ struct FlashBackward {
     Fragment<kOwnHead> key_gradient;
     Fragment<kOwnValue> value_gradient;
     typename Layout::Piece query_gradient;
+    RowSumsByProduct<Config> row_sums;
 
     DEVICE void run() {
       while (true) {
@@ -194,7 +195,7 @@ struct FlashBackward {
       tile.scores.pin();
       wgmma_wait<0>(tile.gradients);
       if constexpr (tile.kCanOverflow && tile.kCanHide) tile.forget_hidden_overflows(0);
-      tile.differentiate(patch(), statistics);
+      tile.template differentiate<!RowSumsByProduct<Config>::kIsUsed>(patch(), statistics);
       weights = tile.scores.template packed<Element>();
       score_gradients = tile.gradients.template packed<Element>();
       return flags & Step::kLast;
@@ -214,6 +215,7 @@ struct FlashBackward {
       wgmma_fence();
       gemm<Element, kKeys>(query_gradient, shared.keys.columns(Layout::panel(piece)),
                            shared.scores[state.stage()].rows(Layout::first_query(piece)), false);
+      row_sums.multiply(shared.scores[state.stage()], shared.ones, warpgroup);
       wgmma_commit();
     }
 
@@ -245,6 +247,8 @@ struct FlashBackward {
           const int bytes = 4 * QuerySums::kBlock * run.blocks;
           if (bytes > 0) bulk_add(arguments.sums.array, run.start, staging, bytes);
         });
+        const int rank = arguments.progress.query_tiles.divmod(tile);
+        row_sums.add(arguments.problem, tile, rank * kQueries, warp);
       }
     }
 
@@ -292,6 +296,7 @@ struct FlashBackward {
       shared.query_pipeline.initialise(1, Block::kConsumerWarps);
       shared.score_pipeline.initialise(Block::kConsumerWarps, Block::kConsumerWarps);
     }
+    shared.ones.fill();
     sync_block();  // Nobody may use a pipeline before its barriers are initialised.
     Block::run(
         [&] {

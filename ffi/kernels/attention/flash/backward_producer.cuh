@@ -4,6 +4,7 @@
 #include "attention/add_order.cuh"
 #include "attention/backward_splits.cuh"
 #include "attention/flash/gradient_layout.cuh"
+#include "attention/flash/row_sums.cuh"
 #include "attention/flash/work.cuh"
 #include "attention/kv_loader.cuh"
 #include "attention/schedule.cuh"
@@ -72,6 +73,7 @@ struct BackwardStorage {
   Pipeline<kStages> query_pipeline;
   // The consumers are also the producers here: each warpgroup needs the dS of both.
   Pipeline<kScoreStages> score_pipeline;
+  typename RowSumsByProduct<Config>::Ones ones;
 };
 
 // One thread. Each tile of keys and values is loaded once, and the queries that see it stream past.
