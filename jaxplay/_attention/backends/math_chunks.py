@@ -1,8 +1,8 @@
 """Plain or causal attention on XLA's matmuls, a chunk of queries at a time.
 
-Automatic choice gives it heads too wide for a fused kernel to reuse what it loads. It has the
-kernels' arithmetic: products in the inputs' type, and all else in float32. Only one chunk's scores
-exist at once, and a causal chunk leaves out the keys that it cannot see.
+Automatic choice gives it heads too wide for a fused kernel to reuse what it loads. Products are
+in the inputs' type, and the softmax in float32. Only one chunk's scores exist at once, and a causal
+chunk leaves out the keys that it cannot see.
 """
 
 import functools
@@ -56,11 +56,18 @@ def attend(x: Operands, spec: Spec) -> tuple[jax.Array, jax.Array]:
 
 def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
     query, key, value = _prepared(x, spec)
-    dtype, products = query.dtype, saved.output.astype(np.float32) * saved.output_gradient
-    delta = _grouped((products.sum(-1) - saved.residual_gradient)[..., None], x)
-    output_gradient = _grouped(saved.output_gradient, x)
+    dtype, output_gradient = query.dtype, _grouped(saved.output_gradient, x)
+    of_residual = jnp.broadcast_to(saved.residual_gradient, saved.log_sum_exp.shape)
+    of_residual = _grouped(of_residual[..., None], x)
+    # bfloat16 has the range of float32, so dP and a scaled dS can be rounded to it, as in unfused
+    # code. That saves a fifth of the traffic in scores. float16 could overflow or underflow.
+    stored = np.dtype(np.float32) if dtype == np.float16 else dtype
+    early, late = (spec.scale, 1.0) if stored == dtype else (1.0, spec.scale)
+    summed = stored if count_chunks(x, spec) == 1 else np.float32
+    product = functools.partial(_product, preferred_element_type=stored)
+    part = functools.partial(_product, preferred_element_type=summed)
     of_queries: list[jax.Array] = []
-    of_keys, of_values = (jnp.zeros_like(each, np.float32) for each in (key, value))
+    of_keys, of_values = (jnp.zeros_like(each, summed) for each in (key, value))
     for rows, seen in _chunks(x, spec):
         if of_queries:
             chained = query, output_gradient, of_keys, of_values, of_queries[-1]
@@ -68,18 +75,17 @@ def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
                 chained
             )
         q, k, do = query[..., rows, :], key[..., :seen, :], output_gradient[..., rows, :]
-        weights = jax.nn.softmax(_logits(q, k, rows.start, x, spec)).astype(dtype)
-        moved = _product("...gtv,...sv->...gts", do, value[..., :seen, :]) - delta[..., rows, :]
-        # A hidden weight's gradient may have overflowed.
-        of_scores = jnp.where(weights == 0, 0, weights * moved).astype(dtype)
-        of_queries.append(
-            (_product("...gts,...sh->...gth", of_scores, k) * spec.scale).astype(dtype)
-        )
-        of_keys += _padded(_product("...gts,...gth->...sh", of_scores, q), key.shape[-2])
-        of_values += _padded(_product("...gts,...gtv->...sv", weights, do), key.shape[-2])
+        weights = jax.nn.softmax(_logits(q, k, rows.start, x, spec))
+        of_weights = product("...gtv,...sv->...gts", do, value[..., :seen, :]).astype(np.float32)
+        of_weights = jnp.where(weights == 0, 0, of_weights)  # A hidden one may have overflowed.
+        delta = (weights * of_weights).sum(-1, keepdims=True) - of_residual[..., rows, :]
+        of_scores = (weights * (of_weights - delta) * early).astype(dtype)
+        of_queries.append((product("...gts,...sh->...gth", of_scores, k) * late).astype(dtype))
+        of_keys += _padded(part("...gts,...gth->...sh", of_scores, q), key.shape[-2])
+        of_values += _padded(part("...gts,...gtv->...sv", weights.astype(dtype), do), key.shape[-2])
     of_keys, of_values = (
         jnp.swapaxes(each[..., : x.sizes.keys, :].astype(dtype), -2, -3)
-        for each in (of_keys * spec.scale, of_values)
+        for each in (of_keys * late, of_values)
     )
     return Operands(query=_joined(of_queries, x), key=of_keys, value=of_values)
 
