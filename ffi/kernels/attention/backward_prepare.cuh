@@ -41,7 +41,8 @@ struct BackwardPrepare {
   }
 
   static DEVICE void run(const Arguments& arguments) {
-    int batch = block_index();
+    // From the end, so that the L2 cache is left with what the main kernel reads first.
+    int batch = block_count() - 1 - block_index();
     const int head = arguments.heads.divmod(batch);
     const int tile = arguments.tiles.divmod(batch);
     const int plane = batch * arguments.heads.value + head;

@@ -26,7 +26,7 @@ struct FlashBackwardFinish {
 
   static DEVICE void run(const Arguments& arguments) {
     auto& tile = shared_storage<Storage>().tile;
-    int batch = block_index();
+    int batch = block_count() - 1 - block_index();  // The L2 cache holds the last sums.
     const int head = arguments.heads.divmod(batch);
     const int tile_index = arguments.tiles.divmod(batch);
     const int plane = batch * arguments.heads.value + head;

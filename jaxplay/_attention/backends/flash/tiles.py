@@ -14,6 +14,7 @@ from jaxplay._attention.lowering.positions import PANEL
 from jaxplay._runtime.integers import round_up
 
 MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
+_LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,8 @@ def decode_tiles(call: Call) -> ForwardTiles:
     ]
     if size <= 64:
         candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=3, query_stages=2))
+    elif size <= 128 and call.sizes.keys >= _LONG_CACHE and not call.x.is_for_inference:
+        candidates.insert(0, ForwardTiles(warpgroups=1, keys=128, stages=2, query_stages=2))
     return _first_that_fits(call, candidates)
 
 
