@@ -93,7 +93,10 @@ EVERY_PRODUCT = ["filter_grad", "fwd", "input_grad"]
     [
         ((256, 28, 28, 128), (3, 3, 128, 128), 1, "conv", EVERY_PRODUCT),
         ((256, 56, 56, 128), (3, 3, 128, 128), 2, "conv", ["filter_grad", "fwd"]),
-        ((32, 28, 28, 512), (3, 3, 512, 512), 1, "conv", ["fwd", "input_grad"]),
+        ((32, 28, 28, 512), (3, 3, 512, 512), 1, "conv", EVERY_PRODUCT),
+        ((128, 28, 28, 144), (3, 3, 144, 144), 1, "conv", ["filter_grad"]),
+        ((2, 28, 28, 144), (3, 3, 144, 144), 1, "conv", EVERY_PRODUCT),
+        ((64, 56, 56, 64), (3, 3, 64, 64), 1, "direct_conv", EVERY_PRODUCT),
         ((128, 56, 56, 24), (1, 1, 24, 144), 1, "conv", []),
         ((8, 224, 224, 3), (7, 7, 3, 64), 2, "direct_conv", EVERY_PRODUCT),
         ((8, 56, 56, 128), (31, 31, 1, 128), 1, "direct_conv", EVERY_PRODUCT),

@@ -38,7 +38,7 @@ void AwaitSignal(const int* signal, int least);
 
 // memory.cc
 void* CheckGlobal(const void* array, i64 offset, i64 bytes, int alignment, bool write);
-void* SharedStorage(u32 bytes);
+void* SharedStorage(u32 bytes, bool is_all);
 u32 SharedAddress(const void* pointer);
 void LoadShared(u32 address, void* value, int bytes, int alignment);
 void StoreShared(u32 address, const void* value, int bytes, int alignment);

@@ -26,10 +26,10 @@ void* CheckGlobal(const void* array, i64 offset, i64 bytes, int alignment, bool 
   Fail("global access through a pointer into no buffer");
 }
 
-void* SharedStorage(u32 bytes) {
+void* SharedStorage(u32 bytes, bool is_all) {
   Block& block = CurrentBlock();
   if (bytes > block.shared_bytes) Fail("the launch has too little shared memory");
-  block.shared_bytes = bytes;  // What lies beyond the struct is out of bounds too.
+  if (is_all) block.shared_bytes = bytes;  // What lies beyond the struct is out of bounds too.
   return block.shared;
 }
 

@@ -195,7 +195,8 @@ class Cursor {
 
 template <class Storage>
 Storage& shared_storage() {
-  return *static_cast<Storage*>(emulator::SharedStorage(sizeof(Storage)));
+  constexpr bool kIsAll = !requires { Storage::kHasMoreAfter; };
+  return *static_cast<Storage*>(emulator::SharedStorage(sizeof(Storage), kIsAll));
 }
 
 inline u32 shared_address(const void* pointer) { return emulator::SharedAddress(pointer); }

@@ -7,9 +7,8 @@
 
 #include "common/staging.cuh"
 #include "common/warp_specialisation.cuh"
-#include "conv/epilogue.cuh"
+#include "conv/fragment_epilogue.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
-#include "conv/implicit_gemm/side_operand.cuh"
 #include "conv/implicit_gemm/windows.cuh"
 
 template <class Config>
@@ -28,7 +27,7 @@ struct ImplicitGemm {
   struct Arguments {
     TensorMap input;   // im2col.
     TensorMap filter;  // Axes: outputs, inputs, taps, as the forward sees them.
-    TensorMap output_tiles[1 + Epilogue<Config>::kSaves];  // The second is the preactivation's.
+    TensorMap output_tiles[1 + Epilogue<Config>::kSaves];  // By `Stored`.
     Global<Result> output;
     Epilogue<Config> epilogue;
     Windows<kRank> windows;
@@ -42,15 +41,6 @@ struct ImplicitGemm {
   using InputTile = Tile<kPixels, kPanel>;
   using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
 
-  using Sums = Fragment<kChannels>[kBlocks];
-  static constexpr bool kHasSide = Epilogue<Config>::kHasSide;
-  // An auxiliary operand is read after a preactivation has passed through the staging buffer.
-  static constexpr bool kPrefetchesSide =
-      kHasSide && !(Config::has_auxiliary && Epilogue<Config>::kSaves);
-  template <class RowStart>
-  using Side =
-      SideOperand<typename Config::Side, kBlocks, kChannels, Config::staging_panels, RowStart>;
-
   struct Storage {
     InputTile inputs[kStages];
     FilterTile filters[kHeldSteps ? kHeldSteps : kStages];
@@ -59,6 +49,12 @@ struct ImplicitGemm {
 
     DEVICE FilterTile& filter(int stage, int step) { return filters[kHeldSteps ? step : stage]; }
   };
+
+  // Tiles count from the array's end. XLA's kernels run from its start, so the L2 cache holds the
+  // end of what they wrote, and they find there the start of this kernel's result.
+  static DEVICE int first_pixel_of(const Arguments& arguments, int pixel_tile) {
+    return ((arguments.pixels - 1) / kPixels - pixel_tile) * kPixels;
+  }
 
   // One thread. Each stage gets the windows' pixels for one tap, and the filter's slice for it.
   static DEVICE void produce(const Arguments& arguments, Storage& shared) {
@@ -69,7 +65,7 @@ struct ImplicitGemm {
       int group = arguments.channel_tiles.divmod(pixel_tile);
       const int output = group * kChannels;
       const int output_in_group = arguments.group_tiles.divmod(group) * kChannels;
-      const auto corner = windows.corner(pixel_tile * kPixels);
+      const auto corner = windows.corner(first_pixel_of(arguments, pixel_tile));
       const bool with_filter = !kHeldSteps || tile == block_index();
       const int bytes = InputTile::kBytes + with_filter * FilterTile::kBytes;
 
@@ -115,8 +111,9 @@ struct ImplicitGemm {
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       int pixel_tile = tile;
       const int channel = arguments.channel_tiles.divmod(pixel_tile) * kChannels;
-      const int first_pixel = pixel_tile * kPixels + first_row + warp % 4 * 16;
-      auto store = [&](Global<Result> output, const TensorMap& tiles) {
+      const int first_pixel = first_pixel_of(arguments, pixel_tile) + first_row + warp % 4 * 16;
+      auto store = [&](Stored which) {
+        const auto output = which == kResult ? arguments.output : arguments.epilogue.preactivation;
         UNROLL for (int i = 0; i < kBlocks; ++i) {
           const int pixel = first_pixel + 64 * i;
           auto& staging = shared.staging[warp];
@@ -126,7 +123,7 @@ struct ImplicitGemm {
             scatter(arguments, output, staging.panels[0], mainloop.sums[i], pixel, channel);
           } else {
             staging.template send<Element>(mainloop.sums[i], next_panel, [&](u32 from, int column) {
-              tma_store(tiles, from, channel + column, pixel, 0, 0);
+              tma_store(arguments.output_tiles[which], from, channel + column, pixel, 0, 0);
             });
           }
         }
@@ -138,48 +135,15 @@ struct ImplicitGemm {
         return channel +
                (Config::scattered ? output_row(arguments, pixel) : i64(pixel) * arguments.outputs);
       };
-      Side<decltype(row_start)> side = {shared.staging[warp], arguments.epilogue.side,
-                                        arguments.outputs - channel, row_start};
+      FragmentEpilogue<Config, kBlocks, kChannels, decltype(row_start)> epilogue(
+          arguments.epilogue, shared.staging[warp], channel, arguments.outputs, row_start);
       mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter, [&](int step) {
         // By the second step the last tile's stores have left, so that this does not wait.
-        if (kPrefetchesSide && step == imin(1, steps - 1)) side.start();
+        if (step == imin(1, steps - 1)) epilogue.prefetch();
       });
-
-      auto for_sums = [&](bool reads_side, auto visit) {
-        visit_sums(arguments, mainloop.sums, side, reads_side, channel, visit);
-      };
-      if constexpr (Epilogue<Config>::kSaves) {
-        for_sums(Config::has_residual,
-                 [](auto& pair, float& sum, int c, float side) { pair.add(sum, c, side); });
-        store(arguments.epilogue.preactivation, arguments.output_tiles[1]);
-        if constexpr (Config::has_auxiliary) side.start();
-        for_sums(Config::has_auxiliary,
-                 [](auto& pair, float& sum, int c, float side) { pair.activate(sum, c, side); });
-      } else if (!arguments.epilogue.is_identity()) {
-        for_sums(kHasSide, [](auto& pair, float& sum, int c, float side) {
-          pair.add(sum, c, side);
-          pair.activate(sum, c, side);
-        });
-      }
-      store(arguments.output, arguments.output_tiles[0]);
+      epilogue.finish(mainloop.sums, store);
     }
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
-  }
-
-  // Calls visit(the epilogue of a pair of channels, sum, its channel in the pair, side operand).
-  template <class RowStart, class Visit>
-  static DEVICE void visit_sums(const Arguments& arguments, Sums& sums, Side<RowStart>& side,
-                                bool reads_side, int channel, Visit visit) {
-    UNROLL for (int block = 0; block < kBlocks; ++block) {
-      UNROLL for (int i = 0; i < sums[0].kSize; i += 4) {
-        const int own = channel + sums[0].first_column() + sums[0].column_step(i);
-        const auto pair = arguments.epilogue.template for_channels<2>(own, own < arguments.outputs);
-        UNROLL for (int j = i; j < i + 4; j += 2) {
-          const auto sides = reads_side ? side.take(block, j) : typename Side<RowStart>::Pair{};
-          UNROLL for (int c = 0; c < 2; ++c) visit(pair, sums[block][j + c], c, sides[c]);
-        }
-      }
-    }
   }
 
   static DEVICE i64 output_row(const Arguments& arguments, int pixel) {

@@ -1,16 +1,18 @@
 """The `direct` back end: depthwise filters, small groups and few channels.
 
-It has two families of kernels. `depthwise` does plain arithmetic, and `halo` uses tensor cores.
+It has three families of kernels. `depthwise` does plain arithmetic. `halo` uses tensor cores
+through mma.sync, and `wgmma_halo` is its faster and narrower twin for Hopper.
 """
 
 import dataclasses
+from types import ModuleType
 
 import jax
 import numpy as np
 
 from jaxplay._conv import limits, segments
 from jaxplay._conv.backends import epilogue, padding
-from jaxplay._conv.backends.direct import depthwise, folding, halo
+from jaxplay._conv.backends.direct import depthwise, folding, halo, wgmma_halo
 from jaxplay._conv.operands import Operands
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.arguments import Buffer
@@ -39,6 +41,13 @@ def uses_tensor_cores(problem: Problem, policy: Policy) -> bool:
     return problem.groups < 4  # With a handful of channels, a warp's threads would read far apart.
 
 
+def _family(problem: Problem, policy: Policy) -> ModuleType:
+    if not uses_tensor_cores(problem, policy):
+        return depthwise
+    assert policy.device is not None
+    return wgmma_halo if wgmma_halo.tiles.choose(problem, policy.device) else halo
+
+
 def why_not(problem: Problem, policy: Policy) -> list[str]:
     if not uses_tensor_cores(problem, policy):
         return []
@@ -61,7 +70,7 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     assert policy.device is not None
     plan, target = LaunchPlan(policy.device), _TARGETS[problem.role]
     buffers = _buffers(plan, problem, x)
-    family = halo if uses_tensor_cores(problem, policy) else depthwise
+    family = _family(problem, policy)
     if problem.role == Role.FILTER:
         result = plan.result(problem.shape(problem.role), problem.result_dtype)
         family.plan_filter_gradient(plan, target, problem, buffers, result)

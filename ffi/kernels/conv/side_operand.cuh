@@ -8,11 +8,11 @@
 #include "common/staging.cuh"
 
 // The rows are BLOCKS runs of 16, cut into panels. The staging buffer is a ring of PANELS of them.
-// `row_start(block, row)` gives a row's first index in the array, or -1 if there is no such row.
+// `row_start(block, row)` gives a row's first index in the array, or a negative one if it has none.
 template <class Element, int BLOCKS, int COLUMNS, int PANELS, class RowStart>
 struct SideOperand {
   static constexpr int kPerChunk = 16 / sizeof(Element), kPanelColumns = 8 * kPerChunk;
-  static constexpr int kBlockPanels = COLUMNS / kPanelColumns;
+  static constexpr int kBlockPanels = ceil_div(COLUMNS, kPanelColumns);
   using Pair = PackedVector<Element, 2>;
 
   EpilogueStaging<PANELS>& staging;
@@ -38,7 +38,7 @@ struct SideOperand {
     const u32 chunk =
         staging.panels[panel % PANELS].chunk(Sums::row(Sums::half(i)), column / kPerChunk * 8);
     const auto pair = load_shared<Pair>(chunk + column % kPerChunk * sizeof(Element));
-    if ((i + 2) % (kPanelColumns / 2) == 0) {
+    if ((i + 2) % (kPanelColumns / 2) == 0 || i + 2 == Sums::kSize) {
       sync_warp();  // Every lane has read the panel.
       fetch(panel + PANELS);
     }
