@@ -193,6 +193,24 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((64, 224, 224, 3), (7, 7, 3, 64), {"stride": 2}),
+        ((64, 56, 56, 64), (3, 3, 64, 64), {}),
+        ((64, 56, 56, 64), (3, 3, 64, 64), {"activation": jax.nn.silu}),
+        ((2, 64, 64, 64, 32), (3, 3, 3, 32, 32), {}),
+        ((64, 56, 56, 96), (3, 3, 1, 96), {"groups": 96, "activation": jax.nn.silu}),
+        ((64, 64, 64, 96), (7, 7, 1, 96), {"groups": 96}),
+        ((64, 1500, 512), (31, 1, 512), {"groups": 512}),
+    ],
+)
+def test_the_large_tiles_of_direct_have_no_spills(x, w, options):
+    step = training(functools.partial(jaxplay.conv, padding="SAME", **options))
+    assert_compile_cleanly(kernels_of(step, shaped(*x), shaped(*w)))
+
+
+@pytest.mark.slow
 def test_depthwise_takes_no_more_code_in_float16():
     """The compiler is apt to widen a float16 weight anew for each use."""
 

@@ -20,6 +20,11 @@ DENSE = {
     "1d-stride-8": ((2, 203, 16), (11, 16, 16), dict(stride=8, padding=[(2, 7)])),
     "2d": ((3, 14, 15, 128), (3, 3, 128, 128), dict(padding=HALF)),
     "2d-1x1": ((2, 9, 9, 200), (1, 1, 200, 72), {}),
+    "2d-1x1-strided": (
+        (2, 12, 9, 72),
+        (1, 1, 72, 64),
+        dict(stride=(2, 3), padding=[(-1, 2), (4, 0)]),
+    ),
     "2d-strided": ((3, 19, 23, 64), (3, 3, 64, 128), dict(stride=2, padding=HALF)),
     "2d-stride-beyond-filter": ((2, 13, 14, 24), (1, 2, 24, 24), dict(stride=(2, 3))),
     "2d-stride-and-dilation": (

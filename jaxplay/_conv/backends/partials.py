@@ -25,7 +25,7 @@ def scratch(plan: LaunchPlan, splits: int, total: Buffer) -> Buffer:
 
 def add(plan: LaunchPlan, partials: Buffer, total: Buffer) -> None:
     splits, stride = partials.shape
-    ways = 32 if splits >= 128 else 4
+    ways = 32 if splits >= 128 else 4 if splits >= 8 else 1
     config = _Config(total.dtype, ways)
     kernel = Kernel(
         "jaxplay_conv_sum_partials",

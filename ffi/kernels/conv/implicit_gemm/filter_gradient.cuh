@@ -2,6 +2,7 @@
 //
 // Its rows come in blocks of one tap and one panel of channels, each gathered by TMA. The long sum
 // over pixels is split between thread blocks, whose float32 partial sums SumPartials then adds.
+// With a single split, the sums are the result.
 #pragma once
 
 #include "common/warp_specialisation.cuh"
@@ -20,12 +21,12 @@ struct FilterGradient {
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
-    TensorMap input;            // im2col.
-    TensorMap output_gradient;  // Axes: channels, pixels.
-    Global<float> partials;     // (split, tap, channel, output)
+    TensorMap input;                        // im2col.
+    TensorMap output_gradient;              // Axes: channels, pixels.
+    Global<typename Config::Sum> partials;  // (split, tap, channel, output)
     Windows<kRank> windows;
     FastDivmod row_tiles, channel_tiles, group_tiles, tap_blocks;
-    int tiles, taps, steps, split_steps;
+    int tiles, taps, steps, splits;
     int group_inputs, outputs;
   };
 
@@ -40,7 +41,7 @@ struct FilterGradient {
 
   struct Work {
     int first_block, output, group, split;
-    int first_step, steps;
+    int steps;
 
     DEVICE Work(const Arguments& arguments, int tile) {
       first_block = arguments.row_tiles.divmod(tile) * kTileBlocks;
@@ -48,8 +49,7 @@ struct FilterGradient {
       output = group * kChannels;
       arguments.group_tiles.divmod(group);
       split = tile;
-      first_step = split * arguments.split_steps;
-      steps = imin(arguments.split_steps, arguments.steps - first_step);
+      steps = ceil_div(arguments.steps - split, arguments.splits);
     }
   };
 
@@ -67,7 +67,8 @@ struct FilterGradient {
       const auto tap = arguments.windows.tap(tap_index);
 
       NO_UNROLL for (int step = 0; step < work.steps; ++step) {
-        const int pixel = (work.first_step + step) * kPixels;
+        // The splits take turns, from the array's end, which the L2 cache is likely to hold.
+        const int pixel = (arguments.steps - 1 - work.split - step * arguments.splits) * kPixels;
         const auto corner = arguments.windows.corner(pixel);
         const u32 barrier = shared.pipeline.full_barrier(state);
         shared.pipeline.producer_acquire(state);
@@ -96,10 +97,10 @@ struct FilterGradient {
     const int first_channel = arguments.tap_blocks.divmod(tap) * kBlockRows + first_row;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int channel = first_channel + sums.row(half);
-      if (tap >= arguments.taps || channel >= arguments.group_inputs) continue;
+      const bool exists = tap < arguments.taps && channel < arguments.group_inputs;
       const i64 row = (i64(work.split) * arguments.taps + tap) * arguments.group_inputs + channel;
-      sums.store_row(half, arguments.partials, row * arguments.outputs + work.output,
-                     arguments.outputs - work.output);
+      sums.store_row_in_sectors(half, arguments.partials, row * arguments.outputs + work.output,
+                                exists ? arguments.outputs - work.output : 0);
     }
   }
 

@@ -83,6 +83,11 @@ class _TileAxis:
         """A tile is worth its registers only if its windows overlap or touch."""
         return wanted if self.stride <= taps else 1
 
+    def first_that_fills(self, *lengths: int) -> int:
+        """The first that pads the axis at most a twentieth more than the best does."""
+        padded = {length: self.tiles(length) * length for length in lengths}
+        return next(n for n in lengths if padded[n] <= 1.05 * min(padded.values()))
+
     def tiles(self, length: int) -> int:
         return ceil_div(self.positions, self.spread * length)
 
@@ -122,6 +127,14 @@ def choose_tile(problem: Problem, device: Device, y: _TileAxis, x: _TileAxis) ->
         channels, height, width, resident = (2, 7, 4, 4) if of_filter else (2, 4, 4, 5)
     else:
         channels, height, width, resident = 2, 4, 7, 2
+    if not of_filter and problem.dtype.itemsize == 2 and x.stride == 1 and not problem.is_segmented:
+        # With many taps or an activation, instructions are the limit. A wider tile needs fewer.
+        if taps_y == 1 and taps > 7:
+            width = x.first_that_fills(24, width)
+        elif taps > 9:
+            width = x.first_that_fills(8, width)
+        elif taps_y > 1 and problem.activation is not None and x.first_that_fills(7, width) == 7:
+            width, resident = 7, 4
     if of_filter and problem.activation is not None:  # It also holds the filter, and sums for z.
         height, width, resident = min(height, 4), min(width, 4 if problem.is_segmented else 8), 3
     if problem.dtype == np.float32:  # Loads in flight take twice the registers.

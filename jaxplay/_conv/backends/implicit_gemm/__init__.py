@@ -46,6 +46,7 @@ class GemmConfig:
 @dataclasses.dataclass(frozen=True)
 class FilterGradientConfig:
     Element: np.dtype
+    Sum: np.dtype
     rank: int
     tiles: tiling.FilterTiles
 
@@ -205,14 +206,13 @@ def _plan_filter_gradient(
     tap_blocks = ceil_div(problem.group_inputs, _panel_channels(data))
     tiles, splits = tiling.filter_tiles(plan.device, problem, pixels, taps * tap_blocks)
     steps = ceil_div(pixels, tiles.pixels)
-    split_steps = ceil_div(steps, splits)
-    splits = ceil_div(steps, split_steps)
+    splits = ceil_div(steps, ceil_div(steps, splits))  # The fewest that finish as soon.
     row_tiles = ceil_div(taps * tap_blocks, tiles.warpgroups * tiles.blocks)
     group_tiles = ceil_div(problem.group_outputs, tiles.channels)
     count = row_tiles * group_tiles * problem.groups * splits
-    sums = partials.scratch(plan, splits, result)
+    sums = result if splits == 1 else partials.scratch(plan, splits, result)
 
-    config = FilterGradientConfig(problem.dtype, len(windows), tiles)
+    config = FilterGradientConfig(problem.dtype, sums.dtype, len(windows), tiles)
     kernel = Kernel(
         _TARGETS[Role.FILTER],
         "conv/implicit_gemm/filter_gradient.cuh",
@@ -233,9 +233,10 @@ def _plan_filter_gradient(
         "tiles": count,
         "taps": taps,
         "steps": steps,
-        "split_steps": split_steps,
+        "splits": splits,
         "group_inputs": problem.group_inputs,
         "outputs": problem.outputs,
     }
     plan.launch(kernel, min(count, plan.device.multiprocessors), arguments)
-    partials.add(plan, sums, result)
+    if splits > 1:
+        partials.add(plan, sums, result)

@@ -32,6 +32,7 @@ GEMM_SHAPES = [
     GemmShape(blocks=1, channels=320),
     GemmShape(blocks=1, channels=192),
     GemmShape(blocks=1, channels=128),
+    GemmShape(blocks=2, channels=128),
     GemmShape(blocks=2, channels=64),
     GemmShape(blocks=1, channels=64),
 ]
@@ -55,6 +56,9 @@ _LOADED_BYTES = 64
 _FILTER_LOADED_BYTES = 50
 _STORED_BYTES = 16
 _LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
+
+# A short sum loads ahead during its epilogue. A long one must keep up a rate that L2 can hold.
+_LONG_SUM_STEPS, _LONG_SUM_LOADED_BYTES = 24, 56
 
 # Holding the filter pays once a block has several tiles, even where the loads would have kept up.
 _HELD_ROUNDS = 4
@@ -111,6 +115,7 @@ def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int) -> int:
 
 def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: int) -> GemmTiles:
     """`outputs` counts one group's channels."""
+    loaded_bytes = _LOADED_BYTES if steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
 
     def rounds(tiles: GemmTiles) -> float:
         channel_tiles = ceil_div(outputs, tiles.channels) * groups
@@ -119,7 +124,7 @@ def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: in
 
     def cycles(tiles: GemmTiles) -> float:
         loaded, share = (0, _HELD_SHARE) if tiles.held_steps else (tiles.channels, 1)
-        loading = 2 * (tiles.pixels + loaded) / _LOADED_BYTES
+        loading = 2 * (tiles.pixels + loaded) / loaded_bytes
         columns = max(tiles.channels, _LEAST_COLUMNS)
         step = share * _step_cycles(tiles.pixels, columns, PANEL, loading)
         return rounds(tiles) * (steps * step + tiles.pixels * tiles.channels / _STORED_BYTES)
@@ -156,9 +161,11 @@ def filter_tiles(
         tiles, splits = candidate
         rows = tiles.warpgroups * tiles.blocks * _PANEL_ROW_BYTES // width
         steps = ceil_div(ceil_div(pixels, tiles.pixels), splits)
-        partial_sums = 2 * 4 * rows * tiles.channels / _STORED_BYTES  # Written, then read.
+        # Partial sums are written and read again.
+        sum_bytes = 2 * 4 if splits > 1 else problem.result_dtype.itemsize
+        storing = sum_bytes * rows * tiles.channels / _STORED_BYTES
         loading = 2 * (rows + tiles.channels) / _FILTER_LOADED_BYTES
-        tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels, loading) + partial_sums
+        tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels, loading) + storing
         return ceil_div(tile_count(tiles) * splits, device.multiprocessors) * tile
 
     shapes = TF32_FILTER_SHAPES if width == 4 else FILTER_SHAPES
