@@ -1,6 +1,7 @@
 """Times attention's tangent, its second order, and training with the accurate query gradient."""
 
 import argparse
+import concurrent.futures
 import functools
 import json
 from collections.abc import Callable
@@ -71,13 +72,16 @@ def _contender(program: Callable[..., Arrays], attend: Attend, arrays: Arrays) -
     return Contender(functools.partial(compiled, arrays), jax.block_until_ready, list, scratch)
 
 
-def time_case(shape: Shape, causal: bool, backend: str | None, rounds: int) -> dict[str, Any]:
+def prepare(shape: Shape, causal: bool, backend: str | None) -> dict[str, Contender]:
     arrays = [random_normal(seed, shape, "bfloat16") for seed in range(7)]
     attend = functools.partial(
         jaxplay.dot_product_attention, is_causal=causal, implementation=backend
     )
     programs = (forward, jvp, train, train_highest, vjp_of_vjp)
-    contenders = {each.__name__: _contender(each, attend, arrays) for each in programs}
+    return {each.__name__: _contender(each, attend, arrays) for each in programs}
+
+
+def time_case(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
     return {
         name: {"microseconds": round(1e6 * time, 1), "scratch": contenders[name].scratch_bytes}
         for name, time in time_interleaved(contenders, rounds).items()
@@ -94,8 +98,10 @@ def main() -> None:
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
 
     run: dict[str, Any] = {"device": jax.devices()[0].device_kind, "derivatives": {}}
-    for name, case in CASES.items():
-        run["derivatives"][name] = time_case(*case, options.backend, options.rounds)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        prepared = list(pool.map(lambda case: prepare(*case, options.backend), CASES.values()))
+    for name, contenders in zip(CASES, prepared):
+        run["derivatives"][name] = time_case(contenders, options.rounds)
         print(name, run["derivatives"][name], flush=True)
         if options.output:
             options.output.write_text(json.dumps(run, indent=1) + "\n")

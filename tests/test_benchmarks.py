@@ -150,5 +150,5 @@ def test_a_programmable_case_agrees_with_its_reference(name):
 @pytest.mark.slow
 def test_each_derivative_is_checked_and_timed():
     with on_cpu():
-        times = derivatives.time_case((2, 24, 2, 16), True, None, 1)
+        times = derivatives.time_case(derivatives.prepare((2, 24, 2, 16), True, None), 1)
     assert list(times) == ["forward", "jvp", "train", "train_highest", "vjp_of_vjp"]

@@ -197,6 +197,7 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
     ("x", "w", "options"),
     [
         ((64, 224, 224, 3), (7, 7, 3, 64), {"stride": 2}),
+        ((64, 224, 224, 3), (7, 7, 3, 64), {"stride": 2, "activation": jax.nn.relu}),
         ((64, 56, 56, 64), (3, 3, 64, 64), {}),
         ((64, 56, 56, 64), (3, 3, 64, 64), {"activation": jax.nn.silu}),
         ((2, 64, 64, 64, 32), (3, 3, 3, 32, 32), {}),
@@ -207,7 +208,10 @@ def test_conv_kernels_have_no_spills_or_serialised_products():
 )
 def test_the_large_tiles_of_direct_have_no_spills(x, w, options):
     step = training(functools.partial(jaxplay.conv, padding="SAME", **options))
-    assert_compile_cleanly(kernels_of(step, shaped(*x), shaped(*w)))
+    kernels = kernels_of(step, shaped(*x), shaped(*w))
+    assert_compile_cleanly(
+        [each for each in kernels if each.template.startswith(("Wgmma", "Depth"))]
+    )
 
 
 @pytest.mark.slow

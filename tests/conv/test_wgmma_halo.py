@@ -15,7 +15,7 @@ import jaxplay
 from jaxplay._conv.backends.direct.wgmma_halo import tiles
 from jaxplay._runtime.device import current_device
 from jaxplay.backends import cuda
-from tests.conv.oracle import check_contract, check_epilogue
+from tests.conv.oracle import check_contract, check_epilogue, exact
 from tests.helpers import normal, recording, shaped, training, with_multiprocessors
 
 HALF = [(1, 1), (1, 1)]
@@ -99,7 +99,10 @@ def geometries(draw):
     def per_axis(strategy):
         return [draw(strategy) for _ in range(rank)]
 
-    taps, dilation = per_axis(st.integers(1, 3)), per_axis(st.sampled_from([1, 1, 2, 3]))
+    taps, dilation = (
+        per_axis(st.integers(1, 3 if rank == 3 else 6)),
+        per_axis(st.sampled_from([1, 1, 2, 3])),
+    )
     inputs = draw(st.integers(1, 8) | st.sampled_from([16, 24, 32, 40, 64]))
     stride = per_axis(st.sampled_from([1, 2, 4])) if inputs <= 4 else [1] * rank
     padding = per_axis(st.tuples(st.integers(-1, 4), st.integers(-1, 4)))
@@ -127,15 +130,28 @@ def test_random_geometry(drawn):
 
 @pytest.mark.slow
 @pytest.mark.kernel
-def test_a_nan_stays_in_its_image_and_the_filter_gradient_repeats():
+@pytest.mark.parametrize("case", ["stem", "stride-4", "3d-gathered", "padded-channels"])
+def test_a_nan_reaches_only_the_outputs_whose_windows_hold_it(case):
+    *shapes, geometry = CASES[case]
+    x, w = normal(shapes, np.float16 if case.startswith("3d") else jnp.bfloat16)
+    x.flat[::997] = np.nan
+    with wherever_able():
+        y = np.asarray(jaxplay.conv(x, w, **geometry, implementation="direct"), np.float32)
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(exact(x, w, **geometry)[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+def test_the_filter_gradient_repeats_bit_for_bit():
     *shapes, geometry = CASES["64-channels"]
     x, w = normal(shapes, jnp.bfloat16)
+
+    def loss(w):
+        return (jaxplay.conv(x, w, **geometry, implementation="direct").astype("f4") ** 2).sum()
+
     with wherever_able():
-        convolve = jax.jit(lambda x, w: jaxplay.conv(x, w, **geometry, implementation="direct"))
-        gradient = jax.jit(jax.grad(lambda w: (convolve(x, w).astype("f4") ** 2).sum()))
+        gradient = jax.jit(jax.grad(loss))
         np.testing.assert_array_equal(gradient(w), gradient(w))
-        spoilt = convolve(jnp.asarray(x).at[1].set(np.nan), w)
-        np.testing.assert_array_equal(spoilt[::2], convolve(x, w)[::2])
 
 
 @pytest.mark.nvrtc

@@ -43,6 +43,18 @@ struct WgmmaHaloConvolution {
 
   using Sums = Fragment<kColumns>[kTiles];
 
+  // The filter's tap for one of a window's, or -1. A line's last row may start with taps that the
+  // row before has had: see GatheringLoader.
+  static DEVICE int tap_at(const FilterShape& shape, Point tap) {
+    constexpr int kRowPixels = kRowBytes / Config::pixel_bytes;
+    const int last_row = shape.taps.at[0] / kRowPixels * kRowPixels;
+    if (Config::shift > 0 && tap.at[0] >= last_row) {
+      tap.at[0] -= Config::shift;
+      if (tap.at[0] < last_row) return -1;
+    }
+    return shape.tap_number(tap);
+  }
+
   // A core matrix has 8 channels by 8 results. Its rows are the filter's, which run along the
   // results in the forward and along the channels in the input gradient.
   static DEVICE void load_filter(const Arguments& arguments, u32 start) {
@@ -51,7 +63,7 @@ struct WgmmaHaloConvolution {
       const int row = chunk % 8, column = chunk % kColumns - row;
       int depth = chunk / kColumns * 8 + (kBackward ? 0 : row);
       const int channel = arguments.window_channels.divmod(depth);
-      const int tap = shape.tap_number(arguments.window_taps.point(depth));
+      const int tap = tap_at(shape, arguments.window_taps.point(depth));
       const int input = kBackward ? column + row : channel, output = kBackward ? channel : column;
       copy_chunk(start + 16 * chunk, arguments.filter,
                  shape.index(kBackward ? shape.tap_count() - 1 - tap : tap, input, output),

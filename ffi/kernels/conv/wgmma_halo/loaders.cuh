@@ -9,7 +9,8 @@
 struct HaloGeometry {
   Extents pixels;
   Point sizes, corner, strides;  // Of the array, of the first window in it, and of the windows.
-  int slice_bytes, bytes;
+  int line_bytes, slice_bytes, bytes;
+  int copy_offset;  // In bytes. See GatheringLoader.
 
   // `slice` moves it along the outermost axis.
   DEVICE Point origin(const Box& box, int slice) const {
@@ -54,6 +55,13 @@ struct TmaLoader {
 };
 
 // For up to 8 channels, which TMA cannot pad. A thread's pixels wait in registers.
+//
+// A row of two pixels holds two taps. With three taps, the last row would hold a pixel from outside
+// the window, and a NaN there would survive its weight of zero. So each line is followed by a copy
+// that lies `shift` pixels further on, in which the last row ends with the window:
+//
+//   line:  (x0 x1) (x2 x3) ...    taps 0 and 1 of position 0 read (x0 x1)
+//   copy:  ( . x0) (x1 x2) ...    tap 2 reads (x1 x2), and gives x1 no weight
 template <class Config, int THREADS>
 struct GatheringLoader {
   using Element = typename Config::Element;
@@ -81,13 +89,16 @@ struct GatheringLoader {
     }
   }
 
+  DEVICE Point place_of(int i) {
+    pin_register(places[i]);  // Or the compiler would keep each of them unpacked.
+    return {{int(places[i] % 4096), int((places[i] >> 12) % 1024), int(places[i] >> 22)}};
+  }
+
   DEVICE void fetch(const Box& box, int slice) {
     const Point origin = arguments.halo.origin(box, slice);
     const auto [width, height, depth] = arguments.halo.sizes.at;
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      pin_register(places[i]);  // Or the compiler would keep each of them unpacked.
-      const int x = origin.at[0] + places[i] % 4096, y = origin.at[1] + (places[i] >> 12) % 1024;
-      const int z = origin.at[2] + (places[i] >> 22);
+      const auto [x, y, z] = (origin + place_of(i)).at;
       const bool exists = is_below(x, width) & is_below(y, height) & is_below(z, depth);
       const int pixel = ((u32(box.image) * depth + z) * height + y) * width + x;
       const Cursor place = Cursor(arguments.array, 0).moved(pixel, 2 * kChannels);
@@ -106,7 +117,16 @@ struct GatheringLoader {
       UNROLL for (int c = 0; c < kChannels; c += imin(kPiece, 2)) {
         pixel.at[c / 2] |= u32(held[i][c / kPiece].words[c % kPiece / 2]) << c % 2 * 16;
       }
-      store_shared(start + (i * THREADS + thread) * Config::pixel_bytes, pixel);
+      const HaloGeometry& halo = arguments.halo;
+      if constexpr (Config::shift == 0) {
+        store_shared(start + (i * THREADS + thread) * Config::pixel_bytes, pixel);
+      } else if (i + 1 < kPixels || i * THREADS + thread < halo.pixels.volume()) {
+        const auto [x, y, z] = place_of(i).at;
+        const u32 address =
+            start + z * halo.slice_bytes + y * halo.line_bytes + x * Config::pixel_bytes;
+        store_shared(address, pixel);
+        store_shared(address + halo.copy_offset, pixel);
+      }
     }
     pipeline.producer_commit(state);
   }

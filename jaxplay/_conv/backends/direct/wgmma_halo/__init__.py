@@ -28,6 +28,7 @@ class _BoxConfig:
     pixel_bytes: int
     gathered_pixels: int  # Zero if TMA loads the halo.
     gathered_channels: int
+    shift: int
     warpgroups: int
     tiles: int
     columns: int
@@ -56,6 +57,7 @@ def _config(tiling: Tiling) -> _BoxConfig:
         pixel_bytes=halo.pixel_bytes,
         gathered_pixels=halo.gathered_pixels,
         gathered_channels=halo.channels * halo.is_gathered,
+        shift=halo.shift,
         warpgroups=tiling.warpgroups,
         tiles=len(tiling.corners),
         columns=tiling.columns,
@@ -90,8 +92,10 @@ def _loader(tiling: Tiling, data: Buffer) -> Struct:
             "sizes": _point(sizes),
             "corner": _point(along.corner for along in halo.axes),
             "strides": _point(along.stride for along in halo.axes),
+            "line_bytes": halo.line_bytes,
             "slice_bytes": halo.slice_bytes,
             "bytes": halo.bytes,
+            "copy_offset": halo.copy_start + halo.shift * halo.pixel_bytes,
         },
     }
 

@@ -21,6 +21,7 @@ class Halo:
     box: Extents
     taps: Extents  # With any padding.
     threads: int  # That load it.
+    shift: int = 0  # Of the copy that follows each line: see `GatheringLoader`.
 
     @property
     def is_gathered(self) -> bool:
@@ -51,20 +52,28 @@ class Halo:
         return ceil_div(math.prod(self.pixels), self.threads) if self.is_gathered else 0
 
     @property
+    def copy_start(self) -> int:
+        """In a line, in bytes."""
+        return self.pixels[2] * self.pixel_bytes
+
+    @property
+    def line_bytes(self) -> int:
+        return 2 * self.copy_start + 16 if self.shift else self.copy_start
+
+    @property
     def slice_bytes(self) -> int:
-        """A copy by TMA starts where the swizzle's pattern does."""
-        pixels = self.pixels[1] * self.pixels[2]
-        return self.pixel_bytes * (pixels if self.is_gathered else round_up(pixels, 8))
+        """A load by TMA starts where the swizzle's pattern does."""
+        pattern = 1 if self.is_gathered else 8 * self.pixel_bytes
+        return round_up(self.pixels[1] * self.line_bytes, pattern)
 
     @property
     def bytes(self) -> int:
-        if self.is_gathered:
-            return self.gathered_pixels * self.threads * self.pixel_bytes
-        return self.pixels[0] * self.slice_bytes
+        gathered = self.gathered_pixels * self.threads * self.pixel_bytes
+        return max(self.pixels[0] * self.slice_bytes, gathered)
 
     def _offset(self, pixel: Sequence[int]) -> int:
         z, y, x = pixel
-        return z * self.slice_bytes + (y * self.pixels[2] + x) * self.pixel_bytes
+        return z * self.slice_bytes + y * self.line_bytes + x * self.pixel_bytes
 
     def position_offset(self, position: Sequence[int]) -> int:
         return self._offset([index * along.stride for index, along in zip(position, self.axes)])
@@ -80,11 +89,12 @@ class Halo:
     def windows(self) -> list[int]:
         """For each step, the lower word of a descriptor: where its first 16 bytes lie, and how far
         on the others do. A last step that has no others repeats them."""
+        width = self.axes[2].stride  # Of a row, in taps.
         starts = [
-            self.tap_offset(tap) + byte
+            self.tap_offset(tap) + byte + self.copy_start * (tap[2] + width > self.axes[2].taps)
             for tap in itertools.product(*map(range, self.taps))
             for byte in range(0, 2 * self.window_channels, 16)
         ]
-        halves = [start // 16 for start in starts[:: self.axes[2].stride]]
+        halves = [start // 16 for start in starts[::width]]
         pairs = zip(halves[::2], [*halves[1::2], halves[-1]])
         return [first | (second - first) << 16 for first, second in pairs]

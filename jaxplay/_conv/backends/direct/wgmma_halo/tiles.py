@@ -105,19 +105,20 @@ def _can_run(problem: Problem, device: Device) -> bool:
     if read > MOST_GATHERED_CHANNELS:
         return read % 8 == 0 and read <= PANEL and not is_strided
     fits_a_row = last.stride in (2, 4) and last.dilation == 1 and read * last.stride <= 8
-    return last.stride == 1 or fits_a_row
+    return last.stride == 1 or (fits_a_row and last.taps >= last.stride)
 
 
 def _halos(problem: Problem, tiles: int, threads: int) -> Iterator[tuple[Halo, Extents]]:
     """For every box of so many tiles, with the tile."""
     axes, read = folding.folded_axes(problem), folding.group_channels(problem)[0]
     depth, height, width = axes[0].taps, axes[1].taps, round_up(axes[2].taps, axes[2].stride)
+    shift = 0 if problem.role == Role.FILTER else width - axes[2].taps
     if problem.role == Role.FILTER:  # A block has one slice, and wgmma is a multiple of 16 wide.
         depth, height = 1, round_up(height, 2 if read <= MOST_GATHERED_CHANNELS else 1)
     for counts in itertools.product(divisors(tiles, tiles), repeat=3):
         for tile in _TILES if math.prod(counts) == tiles else ():
             box = tuple(count * length for count, length in zip(counts, tile))
-            halo = Halo(axes, read, box, (depth, height, width), threads)
+            halo = Halo(axes, read, box, (depth, height, width), threads, shift)
             can_copy = halo.is_gathered or max(halo.pixels) <= _LONGEST_COPY
             if can_copy and halo.gathered_pixels <= _MOST_GATHERED_PIXELS:
                 yield halo, tile
