@@ -71,8 +71,11 @@ class Tiling:
 
     @property
     def halos_bytes(self) -> int:
-        count = self.stages if self.problem.role == Role.FILTER else self.warpgroups
-        return count * self.halo.bytes
+        """With room after them. compute-sanitizer takes an operand of wgmma to be contiguous, so it
+        would see the last halo's overlapping runs pass the end."""
+        if self.problem.role == Role.FILTER:
+            return self.stages * self.halo.bytes + 32 * self.columns
+        return self.warpgroups * self.halo.bytes + 32 * 64
 
     def cycles(self, device: Device) -> float:
         # A narrow wgmma waits for shared memory, which moves 128 bytes a cycle.
