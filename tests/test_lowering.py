@@ -46,6 +46,14 @@ def test_attention_kernels_have_no_spills_or_serialised_products(size, causal):
     assert_compile_cleanly(kernels_of(step, *[shaped(2, 512, 4, size)] * 3))
 
 
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_the_backward_of_heads_of_128_has_room_for_three_stages(precision):
+    step = training(functools.partial(jaxplay.dot_product_attention, precision=precision))
+    kernels = kernels_of(step, *[shaped(2, 512, 4, 128)] * 3)
+    (backward,) = (each for each in kernels if each.template == "FlashBackward")
+    assert backward.config.tiles.stages == 3
+
+
 # A few spills outside the mainloop cost nothing. More than this mean that a tile is too large.
 SPILL_BUDGET_BYTES = 96
 OPTIONS = {

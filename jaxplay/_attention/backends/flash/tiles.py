@@ -14,6 +14,7 @@ from jaxplay._attention.lowering.positions import PANEL
 from jaxplay._runtime.integers import round_up
 
 MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
+_BACKWARD_MESSAGE_BYTES = 512  # With more, heads of 128 would lose their third stage.
 _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
 
 
@@ -178,7 +179,7 @@ def _forward_bytes(call: Call, tiles: ForwardTiles) -> int:
 
 
 def backward_tiles(call: Call) -> BackwardTiles:
-    room = call.device.shared_bytes - MESSAGE_BYTES
+    room = call.device.shared_bytes - _BACKWARD_MESSAGE_BYTES
     candidates = _backward_candidates(call)
     return next(tiles for tiles in candidates if _backward_bytes(call, tiles) <= room)
 
