@@ -8,6 +8,7 @@ Past the size limit, the entries that were used longest ago are deleted.
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import re
 import uuid
@@ -18,6 +19,8 @@ _logger = logging.getLogger("jaxplay")
 _CHECKSUM_BYTES = 32
 _DEFAULT_MEGABYTES = "1024"  # About 20,000 kernels.
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9a-f]{32}\.draft)")
+
+_untrimmed_bytes: dict[Path, float] = {}
 
 
 def cache_folder() -> Path:
@@ -65,11 +68,21 @@ def _store(key: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(content).digest() + content)
         draft.replace(path)
-        _trim(path.parent, limit)
+        if _is_time_to_trim(path.parent, len(content), limit):
+            _trim(path.parent, limit)
     except OSError as error:
         _logger.info("Kernel not cached (%s). JAXPLAY_CACHE_DIR moves the cache.", error)
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _is_time_to_trim(folder: Path, stored: int, limit: float) -> bool:
+    """Listing a full cache takes a good part of a compile. So a process trims at its first store,
+    and then whenever it has added a hundredth of the limit."""
+    untrimmed = _untrimmed_bytes.get(folder, math.inf) + stored
+    is_due = untrimmed >= limit / 100
+    _untrimmed_bytes[folder] = 0 if is_due else untrimmed
+    return is_due
 
 
 def _trim(folder: Path, limit: float) -> None:

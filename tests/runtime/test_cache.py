@@ -92,6 +92,15 @@ def test_past_the_limit_the_entries_used_longest_ago_go(folder, monkeypatch):
     assert (folder / "notes.kernel").exists()
 
 
+def test_small_entries_keep_to_the_limit_without_a_listing_for_each(folder, monkeypatch):
+    monkeypatch.setenv("JAXPLAY_CACHE_MEGABYTES", "0.25")
+    with mock.patch.object(cache, "_trim", wraps=cache._trim) as trim:
+        for key in range(600):
+            cache.cached(str(key), lambda: bytes(500))
+    assert 0.98 < sum(path.stat().st_size for path in folder.iterdir()) / 2**18 < 1.02
+    assert trim.call_count < 150
+
+
 @pytest.mark.parametrize("limit", ["much", "-1", "nan"])
 def test_a_bad_limit_is_named(monkeypatch, limit):
     monkeypatch.setenv("JAXPLAY_CACHE_MEGABYTES", limit)
