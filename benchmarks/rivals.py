@@ -9,7 +9,7 @@ from benchmarks.rules import RULES
 # depthwise layers, where XLA's autotuner can pick a very slow algorithm.
 _STRONG_ON = {
     "jaxplay": ["*"],
-    "jaxplay-auto": ["resnet-3x3-s2 train"],  # Elsewhere it runs the same kernels.
+    "jaxplay-auto": ["resnet-3x3-s2 train", "whisper-1d+* train"],  # Elsewhere it runs the kernels.
     "fa3": ["d128-*", "llama-*", "window-*", "mqa-*", "tp-*"],
     "jax-xla": ["swin-*", "temporal-*", "vae-*", "f32-d128-*", "decode-f32-*"],
     "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-b*"],
@@ -36,6 +36,6 @@ _STRONG_ON = {
 
 
 def is_close_rival(peer: str, case: Case, mode: str) -> bool:
-    """A nearby case has the rivals of the one that it is named after."""
-    title = f"{case.name.partition('+')[0]} {mode}"
-    return any(fnmatch.fnmatch(title, pattern) for pattern in _STRONG_ON.get(peer, ()))
+    """A nearby case also has the rivals of the one that it is named after."""
+    titles = [f"{name} {mode}" for name in (case.name, case.name.partition("+")[0])]
+    return any(fnmatch.filter(titles, pattern) for pattern in _STRONG_ON.get(peer, ()))

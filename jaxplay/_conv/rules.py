@@ -10,6 +10,7 @@ from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.integers import round_up
 
 _LONG_FILTER_TAPS = 128
+_LONG_SUM_TERMS = 384
 _LARGE_MULTIPLY_ADDS = 5e9  # Below this, XLA's extra launches cost more than its kernels gain.
 
 
@@ -76,7 +77,9 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
     if suits_xla and dense and problem.groups == 1 and problem.role != Role.FILTER:
         if min(problem.inputs, problem.outputs) < 48 and not is_dilated:
             return "dense products that fill half a tile"
-        if is_large and _gemm_fill(problem) < 0.8:
+        # A short sum waits for its stores, and the empty part of a tile costs it nothing.
+        is_long = problem.taps * folding.group_channels(problem)[0] >= _LONG_SUM_TERMS
+        if is_large and is_long and _gemm_fill(problem) < 0.8:
             return "large products whose channels leave a fifth of the tiles empty"
     if rank != 2 or is_dilated:
         return None
