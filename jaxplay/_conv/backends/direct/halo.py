@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxplay._conv.backends import padding, partials
 from jaxplay._conv.backends.direct import folding, halo_tiles
-from jaxplay._conv.backends.direct.halo_layout import extents
+from jaxplay._conv.backends.direct.halo_layout import extents, point
 from jaxplay._conv.backends.direct.halo_tiles import Tiling
 from jaxplay._conv.backends.epilogue import Epilogue, EpilogueConfig
 from jaxplay._conv.spec import Problem, Role
@@ -150,7 +150,7 @@ def plan_convolution(
         "group_warps": fast_divmod(matrices.group_warps),
         "group_results": fast_divmod(matrices.written),
         "staged_vectors": fast_divmod(staged // vector),
-        "results": {"at": [along.results for along in matrices.folded][::-1]},
+        "results": point(along.results for along in matrices.folded),
         "passes": tiling.passes,
         "steps": tiling.steps,
         "table_start": table_start,

@@ -18,6 +18,11 @@ def extents(values: Iterable[int]) -> Struct:
     return {"of": [fast_divmod(value) for value in values][::-1]}
 
 
+def point(values: Iterable[int]) -> Struct:
+    """The kernels' `Point`, likewise."""
+    return {"at": list(values)[::-1]}
+
+
 def _ending_at(size: int, bank_byte: int) -> int:
     return size + (bank_byte - size) % _BANK_BYTES
 

@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxplay._conv.backends import partials
 from jaxplay._conv.backends.direct import folding
-from jaxplay._conv.backends.direct.halo_layout import extents
+from jaxplay._conv.backends.direct.halo_layout import extents, point
 from jaxplay._conv.backends.direct.wgmma_halo import tiles
 from jaxplay._conv.backends.direct.wgmma_halo.tiles import PANEL, Tiling
 from jaxplay._conv.backends.epilogue import Epilogue, EpilogueConfig
@@ -64,10 +64,6 @@ def _config(tiling: Tiling) -> _BoxConfig:
     )
 
 
-def _point(values: Iterable[int]) -> Struct:
-    return {"at": list(values)[::-1]}
-
-
 def _slices_map(buffer: Buffer, sizes: Sequence[int], box: tuple[int, int, int]) -> TensorMap:
     """Its axes are channels, columns, lines, and the slices of all images."""
     inner = buffer.shape[-1], sizes[2], sizes[1]
@@ -89,9 +85,9 @@ def _loader(tiling: Tiling, data: Buffer) -> Struct:
         "array": data if halo.is_gathered else _slices_map(data, sizes, box),
         "halo": {
             "pixels": extents(halo.pixels),
-            "sizes": _point(sizes),
-            "corner": _point(along.corner for along in halo.axes),
-            "strides": _point(along.stride for along in halo.axes),
+            "sizes": point(sizes),
+            "corner": point(along.corner for along in halo.axes),
+            "strides": point(along.stride for along in halo.axes),
             "line_bytes": halo.line_bytes,
             "slice_bytes": halo.slice_bytes,
             "bytes": halo.bytes,
@@ -107,16 +103,16 @@ def _boxes_and_shape(tiling: Tiling) -> Struct:
             "grid": extents(tiling.grid),
             "extents": extents(halo.box),
             "tiles": [
-                {"corner": _point(corner), "offset": halo.position_offset(corner) // 16}
+                {"corner": point(corner), "offset": halo.position_offset(corner) // 16}
                 for corner in tiling.corners
             ],
             "tile_width": fast_divmod(width),
-            "positions": _point(along.positions for along in halo.axes),
+            "positions": point(along.positions for along in halo.axes),
             "run_step": halo.position_offset((0, 1, 0) if width == 8 else (0, 0, 8)),
             "count": tiling.box_count,
         },
         "shape": {
-            "taps": _point(axis.taps for axis in folding.axes_of(problem)),
+            "taps": point(axis.taps for axis in folding.axes_of(problem)),
             "inputs": problem.inputs,
             "outputs": problem.outputs,
         },

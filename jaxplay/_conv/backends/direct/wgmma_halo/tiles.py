@@ -115,9 +115,10 @@ def _halos(problem: Problem, tiles: int, threads: int) -> Iterator[tuple[Halo, E
     """For every box of so many tiles, with the tile."""
     axes, read = folding.folded_axes(problem), folding.group_channels(problem)[0]
     depth, height, width = axes[0].taps, axes[1].taps, round_up(axes[2].taps, axes[2].stride)
-    shift = 0 if problem.role == Role.FILTER else width - axes[2].taps
+    shift = width - axes[2].taps
     if problem.role == Role.FILTER:  # A block has one slice, and wgmma is a multiple of 16 wide.
         depth, height = 1, round_up(height, 2 if read <= MOST_GATHERED_CHANNELS else 1)
+        shift = 0  # A padded tap has sums of its own, which are not stored.
     for counts in itertools.product(divisors(tiles, tiles), repeat=3):
         for tile in _TILES if math.prod(counts) == tiles else ():
             box = tuple(count * length for count, length in zip(counts, tile))
@@ -148,7 +149,7 @@ def _for_filter_gradient(problem: Problem) -> Iterator[Tiling]:
                 yield Tiling(problem, halo, tile, warpgroups, columns, stages, own)
 
 
-def candidates(problem: Problem, device: Device) -> list[Tiling]:
+def _candidates(problem: Problem, device: Device) -> list[Tiling]:
     if not _can_run(problem, device):
         return []
     every = (_for_filter_gradient if problem.role == Role.FILTER else _for_convolution)(problem)
@@ -166,5 +167,5 @@ def cycles_on_mma_sync(problem: Problem, device: Device) -> float:
 @functools.lru_cache(maxsize=256)
 def choose(problem: Problem, device: Device) -> Tiling | None:
     """None if the product is better off on mma.sync."""
-    best = min(candidates(problem, device), key=lambda each: each.cycles(device), default=None)
+    best = min(_candidates(problem, device), key=lambda each: each.cycles(device), default=None)
     return best if best and best.cycles(device) <= cycles_on_mma_sync(problem, device) else None
