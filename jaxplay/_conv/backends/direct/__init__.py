@@ -76,7 +76,8 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
         family.plan_filter_gradient(plan, target, problem, buffers, result)
         return plan.call(target, result)
     own = epilogue.Epilogue(plan, problem, x)
-    family.plan_convolution(plan, target, problem, buffers, own)
+    # The forward and the input gradient are often one variant. Under one name it compiles once.
+    family.plan_convolution(plan, "jaxplay_direct_conv", problem, buffers, own)
     return plan.call(target, *own.results)
 
 

@@ -13,6 +13,7 @@ _PANEL_ROW_BYTES = 128
 _STAGING_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES  # One panel for each of eight warps.
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 8
+_MAX_HELD_STAGES = 6
 
 
 class GemmShape(NamedTuple):
@@ -73,7 +74,7 @@ class GemmTiles:
     channels: int
     stages: int
     staging_panels: int
-    held_steps: int = 0  # If not zero, all steps of the filter stay in shared memory.
+    held_steps: int = 0  # If not zero, the filter stays in shared memory, with room for so many.
 
     @property
     def pixels(self) -> int:
@@ -98,12 +99,19 @@ def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
 def gemm_layout(
     device: Device, blocks: int, channels: int, stages: int, held_steps: int = 0
 ) -> GemmTiles:
-    """After `stages`, shared memory goes to the epilogue's staging, and the rest to more stages."""
-    room = device.shared_bytes - _BARRIER_BYTES - held_steps * channels * _PANEL_ROW_BYTES
+    """After `stages`, shared memory goes to the epilogue's staging, and then to more stages.
+
+    A held filter takes what is left, so that filters of different depths share a kernel.
+    """
+    step_bytes = channels * _PANEL_ROW_BYTES
+    room = device.shared_bytes - _BARRIER_BYTES - held_steps * step_bytes
     stage_bytes = (2 * blocks * 64 + (0 if held_steps else channels)) * _PANEL_ROW_BYTES
     stages = min(stages, (room - _STAGING_PANEL_BYTES) // stage_bytes)
     panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
-    stages = min(_MAX_STAGES, (room - panels * _STAGING_PANEL_BYTES) // stage_bytes)
+    room -= panels * _STAGING_PANEL_BYTES
+    stages = min(_MAX_HELD_STAGES if held_steps else _MAX_STAGES, room // stage_bytes)
+    if held_steps:
+        held_steps += (room - stages * stage_bytes) // step_bytes
     return GemmTiles(blocks, channels, stages, panels, held_steps)
 
 
