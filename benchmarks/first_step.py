@@ -6,11 +6,11 @@ Every cache starts empty. A second run of jaxplay keeps only its cache of kernel
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import jax
@@ -20,26 +20,41 @@ from benchmarks import steps
 RUNS = {"stock": "stock", "cold": "jaxplay", "warm": "jaxplay"}  # Each with its variant.
 
 
-def first_step_seconds(model: str, variant: str) -> float:
-    jax.devices()  # Starting the device is no part of a step.
+def time_when_told(model: str, variant: str) -> None:
+    """Draws the weights and starts the device, which are no part of a step, and then waits."""
     training = steps.Training(steps.EVERY_MODEL[model], variant)
     training.params, training.state, training.data = jax.block_until_ready(
         jax.device_put((training.params, training.state, training.data))
     )
+    print(jax.devices()[0].device_kind, flush=True)
+    input()
     start = time.perf_counter()
-    training.step().block_until_ready()
-    return training.compile_seconds + time.perf_counter() - start
+    training.compile().step().block_until_ready()
+    print(round(time.perf_counter() - start, 1))
 
 
-def in_new_process(model: str, variant: str, kernels: str) -> dict[str, Any]:
+def time_model(model: str, kernels: str) -> tuple[str, dict[str, float]]:
+    """The device and each run's seconds. The processes start together, and then take turns."""
     environment = {
         **os.environ,
         "JAXPLAY_CACHE_DIR": kernels,
         "CUDA_CACHE_DISABLE": "1",  # NVRTC and the driver have a cache of their own.
         "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    command = [sys.executable, "-m", "benchmarks.first_step", model, "--only", variant]
-    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+    command = [sys.executable, "-m", "benchmarks.first_step", model, "--only"]
+    processes = {
+        name: Popen([*command, variant], env=environment, stdin=PIPE, stdout=PIPE, text=True)
+        for name, variant in RUNS.items()
+    }
+    devices = [process.stdout.readline().strip() for process in processes.values()]
+    seconds = {}
+    for name, process in processes.items():
+        answer, _ = process.communicate("\n")
+        if process.returncode:
+            raise RuntimeError(f"the {name} run of {model} failed")
+        seconds[name] = float(answer)
+    return devices[0], seconds
 
 
 def main() -> None:
@@ -51,16 +66,13 @@ def main() -> None:
     if unknown := set(options.models) - set(steps.EVERY_MODEL):
         parser.error(f"no model is called {', '.join(unknown)}")
     if options.only:
-        seconds = round(first_step_seconds(options.models[0], options.only), 1)
-        print(json.dumps({"device": jax.devices()[0].device_kind, "seconds": seconds}))
+        time_when_told(options.models[0], options.only)
         return
 
     run: dict[str, Any] = {"cores": os.cpu_count(), "first_step": {}}
     for model in options.models or steps.EVERY_MODEL:
         with tempfile.TemporaryDirectory() as kernels:
-            results = {name: in_new_process(model, each, kernels) for name, each in RUNS.items()}
-        run["device"] = results["stock"]["device"]
-        run["first_step"][model] = {name: each["seconds"] for name, each in results.items()}
+            run["device"], run["first_step"][model] = time_model(model, kernels)
         print(model, run["first_step"][model], flush=True)
         if options.output:
             options.output.write_text(json.dumps(run, indent=1) + "\n")

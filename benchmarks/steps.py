@@ -8,10 +8,9 @@ import argparse
 import concurrent.futures
 import functools
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -68,10 +67,11 @@ class Training:
         moments = jax.eval_shape(optimiser.init, params) if model.trains else ()
         self.params, self.data = params, model.data()
         self.state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)
-        start = time.perf_counter()
-        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(self.params, self.state, self.data)
-        self.compiled = lowered.compile()
-        self.compile_seconds = time.perf_counter() - start
+        self._jitted = jax.jit(step, donate_argnums=(0, 1))
+
+    def compile(self) -> Self:
+        self.compiled = self._jitted.lower(self.params, self.state, self.data).compile()
+        return self
 
     def step(self) -> jax.Array:
         self.params, self.state, loss = self.compiled(self.params, self.state, self.data)
@@ -89,11 +89,7 @@ def compare(trainings: dict[str, Training], rounds: int) -> dict[str, dict[str, 
         name: Contender(each.step, jax.block_until_ready, list) for name, each in trainings.items()
     }
     return {
-        name: {
-            "milliseconds": round(1e3 * seconds, 2),
-            "compile_seconds": round(trainings[name].compile_seconds, 1),
-            "loss": round(losses[name], 4),
-        }
+        name: {"milliseconds": round(1e3 * seconds, 2), "loss": round(losses[name], 4)}
         for name, seconds in time_interleaved(contenders, rounds, 0.2).items()
     }
 
@@ -110,9 +106,8 @@ def main() -> None:
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
 
     def prepare(name: str) -> dict[str, Training]:
-        # jaxplay goes first, so it alone pays for XLA's autotuning of the matmuls that all share.
         variants = ["jaxplay", "stock", *_FURTHER_VARIANTS.get(name, ())]
-        return {variant: Training(EVERY_MODEL[name], variant) for variant in variants}
+        return {variant: Training(EVERY_MODEL[name], variant).compile() for variant in variants}
 
     names = options.models or list(EVERY_MODEL)
     with concurrent.futures.ThreadPoolExecutor() as pool:

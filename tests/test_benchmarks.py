@@ -101,7 +101,7 @@ def test_each_product_is_timed():
 def test_the_variants_of_a_training_step_agree():
     model = models.Model(models.conformer, (2, 16, 64))
     with on_cpu(), jax.numpy_rank_promotion("allow"):
-        trainings = {name: steps.Training(model, name) for name in ("jaxplay", "stock")}
+        trainings = {name: steps.Training(model, name).compile() for name in ("jaxplay", "stock")}
         rows = steps.compare(trainings, rounds=1)
     assert rows["jaxplay"]["loss"] == pytest.approx(rows["stock"]["loss"], rel=2e-3)
 
