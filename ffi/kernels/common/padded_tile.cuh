@@ -37,13 +37,25 @@ struct alignas(16) PaddedTile {
 
   // The same for rows that lie anywhere, `step_bytes` apart. `locate(row)` gives a row's number, or
   // -1. It may load, so every row is located before the first copy, which loads cannot pass.
+  //
+  // Several lanes copy each row, but only one locates it: lane n takes the warp's nth row.
   template <int THREADS, class Locate>
   DEVICE void gather(Cursor<Element> source, int step_bytes, int columns, Locate locate) {
-    int numbers[ceil_div(ROWS * kRowLanes, THREADS)], i = 0;
-    for_own_rows<THREADS>([&](int row, int) { numbers[i++] = locate(row); });
-    i = 0;
+    constexpr int kRowsAtOnce = THREADS / kRowLanes, kWarpRows = kWarp / kRowLanes;
+    constexpr int kPasses = ceil_div(ROWS, kRowsAtOnce);
+    const u32 lane = lane_index(), first_row = u32(thread_index()) / kWarp * kWarpRows;
+    int numbers[ceil_div(kPasses, kRowLanes)], own[kPasses];
+    UNROLL for (int pass = 0; pass < kPasses; pass += kRowLanes) {
+      const int row = (pass + lane / kWarpRows) * kRowsAtOnce + first_row + lane % kWarpRows;
+      numbers[pass / kRowLanes] = locate(imin(row, ROWS - 1));
+    }
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      own[pass] =
+          shuffle(numbers[pass / kRowLanes], pass % kRowLanes * kWarpRows + lane / kRowLanes);
+    }
+    int pass = 0;
     for_own_rows<THREADS>([&](int row, int first) {
-      const int number = numbers[i++];
+      const int number = own[pass++];
       const auto cursor = source.ahead(first).moved(imax(number, 0), step_bytes);
       for_own_columns(first, [&](int step) {
         copy_chunk<16>(address(row, first + step), cursor.ahead(step),

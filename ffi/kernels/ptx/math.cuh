@@ -59,20 +59,25 @@ DEVICE u32 pick_bytes(u32 first, u32 second, u32 choice) {
   return __byte_perm(first, second, choice);
 }
 
-// The two low bytes become a pair.
-DEVICE u32 e4m3_to_float16(u32 bytes) {
-  u32 pair;
+// The four bytes become two pairs.
+DEVICE Vector<u32, 2> e4m3_to_float16(u32 bytes) {
+  Vector<u32, 2> pairs;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+      : "=r"(pairs.at[0]), "=r"(pairs.at[1])
+      : "r"(bytes));
 #else
   // The bits move to their places, and a factor of 2^8 makes up for the exponents' biases.
-  const u32 spread = __byte_perm(bytes, 0, 0x1404), sizes = spread >> 1 & 0x3f803f80;
-  const u32 nans = ((sizes + 0x00800080) >> 14 & 0x00010001) * 0x7e00;
-  asm("mul.f16x2 %0, %1, %2;"
-      : "=r"(pair)
-      : "r"(sizes | nans | (spread & 0x80008000)), "r"(0x5c005c00));
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const u32 spread = __byte_perm(bytes, 0, i ? 0x3424 : 0x1404), sizes = spread >> 1 & 0x3f803f80;
+    const u32 nans = ((sizes + 0x00800080) >> 14 & 0x00010001) * 0x7e00;
+    asm("mul.f16x2 %0, %1, %2;"
+        : "=r"(pairs.at[i])
+        : "r"(sizes | nans | (spread & 0x80008000)), "r"(0x5c005c00));
+  }
 #endif
-  return pair;
+  return pairs;
 }
 
 // The compiler must work the value out, though nothing uses it.

@@ -102,13 +102,14 @@ inline u32 pick_bytes(u32 first, u32 second, u32 choice) {
   return result;
 }
 
-inline u32 e4m3_to_float16(u32 bytes) {
+inline Vector<u32, 2> e4m3_to_float16(u32 bytes) {
   auto value = [](u32 byte) {
     const int exponent = byte >> 3 & 15, fraction = byte & 7;
     const float size = exponent ? (8 + fraction) * float(1 << exponent) / 1024 : fraction / 512.f;
     return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : byte & 0x80 ? -size : size;
   };
-  return pack<Float16>(value(bytes), value(bytes >> 8));
+  return {pack<Float16>(value(bytes), value(bytes >> 8)),
+          pack<Float16>(value(bytes >> 16), value(bytes >> 24))};
 }
 
 inline void keep_register(u32) {}

@@ -30,9 +30,8 @@ struct NarrowKeys {
   DEVICE void load(u32* words, int key, int depth) const {
     const u32 own = start + (key + lane_index() / 4) * ROW_BYTES + depth + lane_index() % 4 * 4;
     UNROLL for (int half = 0; half < 2; ++half) {
-      const u32 four = load_shared<u32>(own + 8 * half * ROW_BYTES);
-      words[2 * half] = widen<Element, Stored, 0, 1>(four);
-      words[2 * half + 1] = widen<Element, Stored, 2, 3>(four);
+      const auto pairs = widen<Element, Stored>(load_shared<u32>(own + 8 * half * ROW_BYTES));
+      words[2 * half] = pairs.at[0], words[2 * half + 1] = pairs.at[1];
     }
   }
 };
@@ -48,8 +47,8 @@ struct NarrowValues {
     u32 fours[4];  // Two features of two keys. The last two words repeat the first.
     load_matrices<true>(fours, start + (depth + lane_index() % 16) * ROW_BYTES + feature);
     UNROLL for (int i = 0; i < 2; ++i) {
-      words[i] = widen<Element, Stored, 0, 2>(fours[i]);
-      words[i + 2] = widen<Element, Stored, 1, 3>(fours[i]);
+      const auto pairs = widen<Element, Stored, kEvenThenOdd>(fours[i]);
+      words[i] = pairs.at[0], words[i + 2] = pairs.at[1];
     }
   }
 };

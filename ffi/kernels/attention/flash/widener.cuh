@@ -72,12 +72,10 @@ struct Widener {
       const u32 row = i % kKeys, chunk = i / kKeys;
       const auto words = load_shared<Vector<u32, 4>>(from.chunk(row, 8 * chunk));
       UNROLL for (int half = 0; half < 2; ++half) {
-        const u32 first = words.at[2 * half], second = words.at[2 * half + 1];
-        store_shared(
-            to.chunk(row, 16 * chunk + 8 * half),
-            Vector<u32, 4>{widen<Element, Stored, 0, 1>(first), widen<Element, Stored, 2, 3>(first),
-                           widen<Element, Stored, 0, 1>(second),
-                           widen<Element, Stored, 2, 3>(second)});
+        const auto first = widen<Element, Stored>(words.at[2 * half]);
+        const auto second = widen<Element, Stored>(words.at[2 * half + 1]);
+        store_shared(to.chunk(row, 16 * chunk + 8 * half),
+                     Vector<u32, 4>{first.at[0], first.at[1], second.at[0], second.at[1]});
       }
     }
   }
