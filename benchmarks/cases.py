@@ -14,14 +14,15 @@ import numpy as np
 
 from benchmarks.rules import RULES, Rule
 
-# What an H200 reaches on a large matrix product and on a copy.
+# What the cards reach on a large matrix product and on a copy.
 FLOPS_PER_SECOND = {"bfloat16": 798e12, "float16": 798e12, "float32": 400e12}
-BYTES_PER_SECOND = 4.24e12
+H200 = "NVIDIA H200"
+BYTES_PER_SECOND = {H200: 4.24e12, "NVIDIA H100 80GB HBM3": 3.0e12}
 
 
-def _floor(flops: float, elements: int, dtype: str) -> float:
+def _floor(flops: float, elements: int, dtype: str, card: str) -> float:
     moved = elements * (4 if dtype == "float32" else 2)
-    return 1e6 * max(flops / FLOPS_PER_SECOND[dtype], moved / BYTES_PER_SECOND)
+    return 1e6 * max(flops / FLOPS_PER_SECOND[dtype], moved / BYTES_PER_SECOND[card])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Attention:
     def result_shape(self) -> tuple[int, ...]:
         return (self.batch, self.queries, self.heads, self.value_size or self.size)
 
-    def floor(self, mode: str) -> float:
+    def floor(self, mode: str, card: str = H200) -> float:
         """In microseconds. Only visible scores count."""
         scores = self.queries * self.keys
         if self.causal:
@@ -79,7 +80,7 @@ class Attention:
             scores = round(visible.mean() * self.queries * self.keys)
         flops = 2 * self.batch * self.heads * scores * (self.size + self.result_shape[-1])
         elements = sum(map(math.prod, [*self.shapes, self.result_shape]))
-        return _floor(flops, elements, self.dtype) * (3.5 if mode == "train" else 1)
+        return _floor(flops, elements, self.dtype, card) * (3.5 if mode == "train" else 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +133,11 @@ class Conv:
         """Long filters take an FFT, whose arithmetic is negligible."""
         return max(self.taps) > 256
 
-    def floor(self, mode: str) -> float:
+    def floor(self, mode: str, card: str = H200) -> float:
         """In microseconds."""
         flops = 2 * math.prod(self.result_shape) * math.prod(self.shapes[1][:-1])
         elements = sum(map(math.prod, [*self.shapes, self.result_shape]))
-        floor = _floor(0 if self.is_long else flops, elements, self.dtype)
+        floor = _floor(0 if self.is_long else flops, elements, self.dtype, card)
         return floor * (3 if mode == "train" else 1)
 
 

@@ -73,11 +73,11 @@ def main() -> None:
     if not cuda.is_available():
         parser.error("this needs a CUDA GPU, and jaxplay installed with its `cuda13` extra")
 
-    run: dict[str, Any] = {"device": jax.devices()[0].device_kind, "microseconds": {}}
+    run: dict[str, Any] = {"device": jax.devices()[0].device_kind, "cliffs": {}}
 
     def record(title: str, times: dict[str, float]) -> None:
         print(title, times, flush=True)
-        run["microseconds"][title] = times
+        run["cliffs"][title] = times
         if options.output:
             options.output.write_text(json.dumps(run, indent=1) + "\n")
 

@@ -25,7 +25,6 @@ PEERS = {
     "conv": ["lax.conv"],
 }
 AUTOMATIC = {"attention": "jaxplay", "conv": "jaxplay-auto"}
-SHORTEST = 15  # Microseconds. A shorter call times little but its launch.
 
 _SIZES = (16, 24, 32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 192, 256, 320, 384, 512)
 _HEADS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64)
@@ -100,20 +99,19 @@ def draw(seed: int, count: int, operation: str = "attention") -> list[Case]:
 def table(rows: Sequence[report.Row]) -> Iterator[str]:
     yield "| Shape | Mode | jaxplay | Best peer | Speed-up |"
     yield "|---|---|---|---|---|"
-    counted = []
-    for row in sorted(rows, key=lambda row: report.speedup(row) or 0):
-        times, speedup = report.figures(row), report.speedup(row)
-        if speedup is None:
-            own = times.get("jaxplay", row["results"]["jaxplay"])
+    for row in rows:
+        if report.speedup(row) is None:
+            own = report.figures(row).get("jaxplay", row["results"]["jaxplay"])
             yield f"| {row['case']} | {row['mode']} | {own} | | |"
-        elif times["jaxplay"] >= SHORTEST:
-            counted.append(speedup)
-            peer = report.best_peer(row)
-            cells = f"{times['jaxplay']:.0f} | {times[peer]:.0f} {peer} | {speedup:.2f}x"
-            yield f"| {row['case']} | {row['mode']} | {cells} |"
-    if counted:
-        mean = statistics.geometric_mean(counted)
-        yield f"\n{len(counted)} calls: geometric mean {mean:.2f}x, worst {min(counted):.2f}x."
+    ratios = []
+    for row in report.counted(rows):
+        times, peer = report.figures(row), report.best_peer(row)
+        ratios.append(times[peer] / times["jaxplay"])
+        cells = f"{times['jaxplay']:.0f} | {times[peer]:.0f} {peer} | {ratios[-1]:.2f}x"
+        yield f"| {row['case']} | {row['mode']} | {cells} |"
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        yield f"\n{len(ratios)} calls: geometric mean {mean:.2f}x, worst {ratios[0]:.2f}x."
 
 
 def main() -> int:

@@ -10,6 +10,8 @@ from typing import Any
 
 Row = dict[str, Any]
 
+_SHORTEST = 15  # Microseconds. A shorter call times little but its launch.
+
 
 def figures(row: Row, key: str = "microseconds") -> dict[str, float]:
     return {name: each[key] for name, each in row["results"].items() if each.get(key)}
@@ -29,6 +31,12 @@ def speedup(row: Row, peer: str | None = None) -> float | None:
     times = figures(row)
     rivals = [t for name, t in times.items() if (name == peer if peer else is_peer(name))]
     return min(rivals) / times["jaxplay"] if rivals and "jaxplay" in times else None
+
+
+def counted(rows: Sequence[Row]) -> list[Row]:
+    """Those with a speed-up that means something, worst first."""
+    timed = (row for row in rows if speedup(row) and figures(row)["jaxplay"] >= _SHORTEST)
+    return sorted(timed, key=speedup)
 
 
 def _cell(result: Row) -> str:

@@ -5,11 +5,16 @@ import fnmatch
 from benchmarks.cases import Case
 from benchmarks.rules import RULES
 
+_BESIDE_FLASH_ATTENTION_2 = ["d128-4k-causal *", "d64-4k *", "d256-*", "decode-b*"]
+
 # Where each has been the fastest on an H200, or within 5% of it. torch-nhwc also stands by on
 # depthwise layers, where XLA's autotuner can pick a very slow algorithm.
 _STRONG_ON = {
     "jaxplay": ["*"],
     "jaxplay-auto": ["resnet-3x3-s2 train", "whisper-1d+* train"],  # Elsewhere it runs the kernels.
+    "jaxplay-mask": ["d128-1k-causal *", "d128-4k-causal *"],
+    "jaxplay-mask-mod": ["d128-4k-causal *"],
+    "jaxplay-efficient": _BESIDE_FLASH_ATTENTION_2,
     "fa3": ["d128-*", "llama-*", "window-*", "mqa-*", "tp-*"],
     "jax-xla": ["swin-*", "temporal-*", "vae-*", "f32-d128-*", "decode-f32-*"],
     "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-b*"],
@@ -18,13 +23,13 @@ _STRONG_ON = {
         *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-b*"),
         *("mqa-*", "tp-*", "gemma-*", "cross-77-b2 *", "clip-*"),
     ],
-    "torch-flash": ["gpt2-* fwd", "cross-* train"],
+    "torch-flash": ["gpt2-* fwd", "cross-* train", *_BESIDE_FLASH_ATTENTION_2],
     "torch-flex": ["packed-*", "f32-2k fwd", *(f"{name} *" for name in RULES)],
     "tokamax": [
         *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),
         *("softcap-*", "t5-*", "cross-* train", "f32-2k train"),
     ],
-    "jaxplay-accelerate": ["conv-*", "depthwise-*"],
+    "jaxplay-accelerate": ["conv-*", "depthwise-*", "d64-4k-causal+*"],
     "lax.conv": ["*"],  # It is what a JAX user has today.
     "jnp-by-hand": ["mamba-*", "long-*"],
     "torch-nchw": ["replk-*", "resnet-1x1 fwd", "filterbank-* fwd"],

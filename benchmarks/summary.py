@@ -5,116 +5,62 @@ With no file, it only redraws.
 
 import argparse
 import json
-import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.cases import CASES, Case
+from benchmarks.tables import MODES, Summary, as_factor, groups, speedups, with_tables
 
 ROOT = Path(__file__).parents[1]
-SUMMARY = ROOT / "benchmarks" / "results" / "summary.json"
+RESULTS = ROOT / "benchmarks" / "results"
+SUMMARY = RESULTS / "summary.json"
 MANUAL, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.png"
-MODES = ("fwd", "train")
-_NAMES = {"attention": "Attention", "conv": "Convolution"}
-
-Summary = dict[str, Any]
+_WORST_SHOWN = 3
 
 
 def load() -> Summary:
     return json.loads(SUMMARY.read_text())
 
 
+def _figure(row: report.Row) -> dict[str, Any]:
+    times = report.figures(row)
+    figure: dict[str, Any] = {"microseconds": times["jaxplay"], "times": times}
+    if speedup := report.speedup(row):
+        figure |= {"speedup": round(speedup, 5), "peer": report.best_peer(row)}
+    return figure
+
+
+def _of_drawn(rows: Sequence[report.Row]) -> dict[str, Any]:
+    calls = [
+        {"case": row["case"], "mode": row["mode"], **_figure(row)} for row in report.counted(rows)
+    ]
+    mean = round(statistics.geometric_mean(each["speedup"] for each in calls), 5)
+    return {"calls": len(calls), "mean": mean, "worst": calls[:_WORST_SHOWN]}
+
+
 def merge(summary: Summary, run: dict[str, Any], source: str) -> None:
-    """Takes a saved run of `benchmarks`, `benchmarks.steps` or `benchmarks.precision`."""
-    if run["device"] != summary["device"]:
+    """Takes a run that one of the benchmarks has saved."""
+    if run["device"] != summary.setdefault("device", run["device"]):
         raise ValueError(f"{source} is from an {run['device']}, not an {summary['device']}")
-    for row in run.get("rows", ()):
-        times = report.figures(row)
+    rows = run.get("rows", ())
+    for row in rows:
         if "wrong" in row["results"]["jaxplay"]:
             raise ValueError(f"in {source}, jaxplay is wrong on {row['case']} {row['mode']}")
-        if "jaxplay" not in times:
-            continue
-        figure: dict[str, Any] = {"microseconds": times["jaxplay"], "source": source}
-        if speedup := report.speedup(row):
-            peer = report.best_peer(row)
-            figure |= {"speedup": round(speedup, 5), "peer": peer}
-        summary["cases"].setdefault(row["case"], {})[row["mode"]] = figure
-    for kind in ("steps", "modes"):
-        summary[kind] |= run.get(kind, {})
+        if "seed" not in run and "jaxplay" in report.figures(row):
+            summary.setdefault("cases", {}).setdefault(row["case"], {})[row["mode"]] = _figure(row)
+    if "seed" in run:
+        summary.setdefault("drawn", {})[rows[0]["operation"]] = _of_drawn(rows)
+    for kind in ("steps", "modes", "serving", "derivatives", "ring", "cliffs"):
+        summary[kind] = summary.get(kind, {}) | run.get(kind, {})
 
 
-def groups(summary: Summary) -> dict[str, list[Case]]:
-    """The cases that have a figure. Decoding stands apart, as every library is at bandwidth."""
-    found: dict[str, list[Case]] = {}
-    for case in CASES:
-        if case.name in summary["cases"]:
-            is_decoding = case.modes == ("fwd",) and case.group == "irregular"
-            group = "decoding" if is_decoding else case.group
-            found.setdefault(f"{_NAMES[case.operation]}, {group}", []).append(case)
-    return found
-
-
-def speedups(summary: Summary, cases: Sequence[Case], mode: str) -> list[float]:
-    ratios = (summary["cases"][case.name].get(mode, {}).get("speedup") for case in cases)
-    return [ratio for ratio in ratios if ratio]
-
-
-def _times(ratio: float | None) -> str:
-    return f"{ratio:.{2 if ratio < 10 else 1}f}x" if ratio else ""
-
-
-def _case_table(summary: Summary, cases: Sequence[Case]) -> Iterator[list[str]]:
-    modes = max((case.modes for case in cases), key=len)
-    titles = {"fwd": "Forward", "train": "`train`"}
-    yield ["Case", *(text for mode in modes for text in (titles[mode], "Floor", "Speed-up"))]
-    for case in cases:
-        cells = [case.name]
-        for mode in modes:
-            if (figure := summary["cases"][case.name].get(mode)) is None:
-                cells += [""] * 3
-                continue
-            time, ratio = figure["microseconds"], _times(figure.get("speedup"))
-            peer = figure.get("peer", "")
-            cells += [f"{time:.0f}", f"{case.floor(mode) / time:.0%}", f"{ratio} {peer}".strip()]
-        yield cells
-    means = (statistics.geometric_mean(speedups(summary, cases, mode)) for mode in modes)
-    yield ["Geometric mean", *(text for mean in means for text in ("", "", f"**{_times(mean)}**"))]
-
-
-def _step_table(summary: Summary) -> Iterator[list[str]]:
-    yield ["Model", "jaxplay (ms)", "Stock (ms)", "Speed-up", "Compiling (s)", "Stock (s)"]
-    for name, step in summary["steps"].items():
-        ours, stock = step["jaxplay"], step["stock"]
-        yield [
-            name,
-            *(f"{each['milliseconds']:.1f}" for each in (ours, stock)),
-            _times(stock["milliseconds"] / ours["milliseconds"]),
-            *(f"{each['compile_seconds']:.0f}" for each in (ours, stock)),
-        ]
-
-
-def _mode_table(summary: Summary) -> Iterator[list[str]]:
-    operations = summary["modes"]
-    yield ["Mode", *(text for name in operations for text in (f"`{name}`", "Error"))]
-    for mode in operations["matmul"]:
-        rows = (each[mode] for each in operations.values())
-        yield [mode, *(t for r in rows for t in (f"{r['microseconds']:.0f}", f"{r['error']:.0e}"))]
-
-
-def with_tables(page: str, summary: Summary) -> str:
-    """Rewrites the table under each `<!-- title -->`."""
-    tables = {title: _case_table(summary, cases) for title, cases in groups(summary).items()}
-    tables |= {"Training steps": _step_table(summary), "Math modes": _mode_table(summary)}
-
-    def rewritten(match: re.Match[str]) -> str:
-        header, *rows = tables[match[1]]
-        lines = [f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows)]
-        return f"<!-- {match[1]} -->\n{''.join(lines)}"
-
-    return re.sub(r"<!-- (.+) -->\n(?:\|.*\n)*", rewritten, page)
+def of_runs(paths: Sequence[Path], earlier: Summary | None = None) -> Summary:
+    summary = earlier or {}
+    for path in paths:
+        merge(summary, json.loads(path.read_text()), path.name)
+    return summary
 
 
 def draw(summary: Summary, path: Path) -> None:
@@ -131,7 +77,7 @@ def draw(summary: Summary, path: Path) -> None:
                 mean, y = statistics.geometric_mean(ratios), place + shift
                 axes.plot(ratios, [y] * len(ratios), "o", color=colour, alpha=0.4, ms=4)
                 axes.plot(mean, y, "D", color=colour, mec="black", label=None if place else label)
-                axes.text(1.01, y, _times(mean), color=colour, va="center", transform=margin)
+                axes.text(1.01, y, as_factor(mean), color=colour, va="center", transform=margin)
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
@@ -146,18 +92,20 @@ def draw(summary: Summary, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def publish(summary: Summary) -> None:
+    MANUAL.write_text(with_tables(MANUAL.read_text(), summary))
+    SUMMARY.write_text(json.dumps(summary, indent=1) + "\n")
+    draw(summary, CHART)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)
     parser.add_argument("runs", nargs="*", type=Path, metavar="FILE", help="later ones win")
-    summary = load()
-    for path in parser.parse_args().runs:
-        try:
-            merge(summary, json.loads(path.read_text()), path.name)
-        except (OSError, ValueError) as failure:
-            parser.error(str(failure))
-    SUMMARY.write_text(json.dumps(summary, indent=1) + "\n")
-    MANUAL.write_text(with_tables(MANUAL.read_text(), summary))
-    draw(summary, CHART)
+    try:
+        summary = of_runs(parser.parse_args().runs, load())
+    except (OSError, ValueError) as failure:
+        parser.error(str(failure))
+    publish(summary)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from benchmarks import (
     drawn,
     models,
     products,
+    record,
     report,
     serving,
     steps,
     summary,
+    tables,
 )
 from benchmarks.cases import CASES, Attention, Conv
 from benchmarks.measure import OPERATIONS, measure
@@ -117,7 +119,7 @@ def test_the_summary_takes_the_fastest_peer_of_a_run_on_its_own_card():
     rows = [{"case": "resnet-stem", "mode": "fwd", "results": results}]
     figures = summary.load()
     summary.merge(figures, {"device": figures["device"], "rows": rows}, "new.json")
-    page = summary.with_tables("<!-- Convolution, irregular -->\n| old |\n\nText", figures)
+    page = tables.with_tables("<!-- Convolution, irregular -->\n| old |\n\nText", figures)
     assert "| resnet-stem | 100 | 115% | 2.00x torch-nhwc |" in page
     assert "old" not in page
     assert page.endswith("|\n\nText")
@@ -127,6 +129,17 @@ def test_the_summary_takes_the_fastest_peer_of_a_run_on_its_own_card():
     results["jaxplay"] = {"wrong": "relative error 1"}
     with pytest.raises(ValueError, match="jaxplay is wrong on resnet-stem fwd"):
         summary.merge(figures, {"device": figures["device"], "rows": rows}, "new.json")
+
+
+def test_a_record_is_published_only_if_every_part_succeeds():
+    with (
+        mock.patch("sys.argv", ["record"]),
+        mock.patch.object(record, "succeeds", lambda part, _: "ring" not in part.command),
+        mock.patch.object(summary, "publish") as publish,
+        pytest.raises(SystemExit, match="these failed: ring"),
+    ):
+        record.main()
+    publish.assert_not_called()
 
 
 def test_serving_checks_and_times_a_batch():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import summary
+from benchmarks import summary, tables
 from jaxplay._runtime import device
 from jaxplay.backends import cuda
 from tests.examples import ROOT
@@ -40,7 +40,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_tables_of_times_are_current():
     page = summary.MANUAL.read_text()
-    assert summary.with_tables(page, summary.load()) == page
+    assert tables.with_tables(page, summary.load()) == page
 
 
 def documented(backend):
