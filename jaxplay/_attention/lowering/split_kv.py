@@ -10,6 +10,8 @@ from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
 from jaxplay._runtime.integers import ceil_div
 from jaxplay._runtime.kernel import Kernel
 
+COMBINED_FEATURES = 128  # Those of one warp of a combine kernel.
+
 
 @dataclasses.dataclass(frozen=True)
 class _CombineConfig:
@@ -40,7 +42,7 @@ class SplitOutput:
         if self._splits == 1:
             return
         call, config = self._call, _CombineConfig(self.output.dtype)
-        slices = ceil_div(call.sizes.value_size, 32)  # A warp for each.
+        slices = ceil_div(call.sizes.value_size, COMBINED_FEATURES)
         call.plan.launch(
             Kernel("jaxplay_attention_combine", "attention/combine.cuh", "Combine", config, 128, 0),
             ceil_div(self._rows * slices, 4),

@@ -10,6 +10,7 @@ import numpy as np
 from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.problem import per_batch
+from jaxplay._attention.lowering.split_kv import COMBINED_FEATURES
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged.operands import sizes_of
 from jaxplay._attention.spec import Policy, Spec
@@ -138,8 +139,9 @@ class WorkList:
     def finish(self, target: str) -> list[jax.Array]:
         """Follows the launch of the main kernel."""
         call, sizes = self._call, self._call.sizes
-        slices = ceil_div(sizes.value_size, 32)  # A warp for each.
-        blocks = min(ceil_div(self._queries * sizes.heads * slices, 8), 64)
+        slices = ceil_div(sizes.value_size, COMBINED_FEATURES)
+        # Most slots are often empty, and their blocks take time to start too.
+        blocks = min(ceil_div(self._queries * sizes.heads * slices, 16), 64)
         call.plan.launch(
             self._kernel("combine", "combine", "PagedCombine"),
             self._slots * blocks,
