@@ -29,8 +29,8 @@ struct alignas(16) PaddedTile {
       const RowInArray from = locate(row);
       const Cursor cursor(source, from.start + first);
       for_own_columns(first, [&](int step) {
-        copy_chunk<16>(address(row, first + step), cursor.ahead(step),
-                       from.present && first + step < columns);
+        copy_chunk<16, kThroughL1<THREADS>>(address(row, first + step), cursor.ahead(step),
+                                            from.present && first + step < columns);
       });
     });
   }
@@ -58,8 +58,8 @@ struct alignas(16) PaddedTile {
       const int number = own[pass++];
       const auto cursor = source.ahead(first).moved(imax(number, 0), step_bytes);
       for_own_columns(first, [&](int step) {
-        copy_chunk<16>(address(row, first + step), cursor.ahead(step),
-                       number >= 0 && first + step < columns);
+        copy_chunk<16, kThroughL1<THREADS>>(address(row, first + step), cursor.ahead(step),
+                                            number >= 0 && first + step < columns);
       });
     });
   }
@@ -97,6 +97,12 @@ struct alignas(16) PaddedTile {
  private:
   // Up to eight lanes span a row, 128 bytes at a time. A thread thus has few rows to locate.
   static constexpr int kRowLanes = kChunks >= 5 ? 8 : kChunks == 3 ? 4 : kChunks;
+
+  // The padding leaves every other row 16 bytes off a sector, and a copy that bypasses the L1 cache
+  // then reads each sector of that row twice from L2. Small blocks wait for memory, and gain by the
+  // L1 cache. Large ones lose, because it takes bandwidth from shared memory.
+  template <int THREADS>
+  static constexpr bool kThroughL1 = THREADS <= 2 * kWarp;
 
   template <int THREADS, class Visit>
   static DEVICE void for_own_rows(Visit visit) {
