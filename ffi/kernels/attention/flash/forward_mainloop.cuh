@@ -33,8 +33,9 @@ struct ForwardMainloop {
   static constexpr int kStages = Config::stages, kQueryStages = Config::query_stages;
   using Block = WarpSpecialisation<kWarpgroups, producer_registers(kWarpgroups)>;
   static constexpr int kThreads = Block::kThreads;
-  // Two warpgroups whose steps run on across tiles fall into turns by themselves.
-  static constexpr bool kPingPong = kWarpgroups > 2 || kQueryStages == 1;
+  // Two warpgroups whose steps run on across tiles fall into turns by themselves, unless the warps
+  // that load small pages keep disturbing them.
+  static constexpr bool kPingPong = kWarpgroups > 2 || kQueryStages == 1 || Storage::kSharesLoads;
 
   struct Consumer {
     const Arguments& arguments;
