@@ -25,6 +25,10 @@ def schedule(
         section = even_share(all_heads, max(1, _section_bytes(call) // head_bytes))
         # A long tile that starts in the last wave would finish alone.
         least_in_last = ceil_div(2 * call.device.multiprocessors, tiles_per_head)
+        # Tiles that start together pass through their head in step, and share each load. After
+        # earlier sections they start apart, and overfilling the L2 cache costs more than the wait.
+        if all_heads > least_in_last:
+            least_in_last = min(least_in_last, max(1, 2 * _section_bytes(call) // head_bytes))
     last = max(all_heads - least_in_last, 0) // section
     batch_inner = _shares_large_bias(call)
     return {
