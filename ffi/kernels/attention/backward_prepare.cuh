@@ -40,6 +40,21 @@ struct BackwardPrepare {
     return sum;
   }
 
+  static DEVICE bool needs_shift(float log_sum_exp) {
+    return log_sum_exp != -kInfinity && is_far<Element>(log_sum_exp);
+  }
+
+  // Whether any query of the tile does. Each warp finds that out for itself.
+  static DEVICE bool any_needs_shift(const Arguments& arguments, int plane, int tile) {
+    bool found = false;
+    UNROLL for (int first = 0; first < kQueries; first += kWarp) {
+      const int row = imin(first + lane_index(), kQueries - 1);
+      const int query = imin(tile * kQueries + row, arguments.queries - 1);
+      found |= needs_shift(arguments.log_sum_exp.load(i64(plane) * arguments.queries + query));
+    }
+    return ballot(found);
+  }
+
   static DEVICE void run(const Arguments& arguments) {
     // From the end, so that the L2 cache is left with what the main kernel reads first.
     int batch = block_count() - 1 - block_index();
@@ -63,6 +78,8 @@ struct BackwardPrepare {
       }
     }
 
+    const float no_shift = any_needs_shift(arguments, plane, tile) ? -0.f : 0.f;
+
     // Each of a row's lanes finishes one of its rows.
     static_assert(kQueries / kRowsAtOnce <= kLanesPerRow);
     float own_delta = 0;
@@ -84,7 +101,7 @@ struct BackwardPrepare {
       auto store = [&](int field, float value) {
         arguments.statistics.store(first + Statistics::index(row, field), value);
       };
-      const float shift = sees_keys && is_far<Element>(log_sum_exp) ? log_sum_exp : 0;
+      const float shift = needs_shift(log_sum_exp) ? log_sum_exp : no_shift;
       const float offset =
           sees_keys ? (log_sum_exp - shift + arguments.remainder.load(at)) * kLog2e : kInfinity;
       store(Statistics::kOffset, offset);

@@ -11,6 +11,7 @@
 // field together, so that one load serves a thread's pair of columns.
 //
 // P = 2^((logit - shift) * log2 e - offset). The shift is zero unless the log-sum-exp `is_far`.
+// In a tile that has any shift the zeros are negative, so that one word tells of the whole tile.
 struct Statistics {
   static constexpr int kOffset = 0;  // Infinite if the query has no weights.
   static constexpr int kDelta = 1;   // sum(output * its gradient) - the gradient of log_sum_exp.
@@ -27,30 +28,21 @@ template <int N>
 class SharedStatistics {
  public:
   DEVICE SharedStatistics(u32 tile, int first_query)
-      : first_(tile + 4 * Statistics::kFields * first_query) {}
+      : tile_(tile), first_(tile + 4 * Statistics::kFields * first_query) {}
 
   // For the query of value i of a fragment.
   DEVICE float operator()(int i, int field) const {
-    return pair(Fragment<N>::first_column(), Fragment<N>::column_step(i / 4 * 4), field).at[i % 2];
+    const u32 start = first_ + 4 * Statistics::kFields * Fragment<N>::first_column();
+    const int index = Statistics::index(Fragment<N>::column_step(i / 4 * 4), field);
+    return load_shared<Vector<float, 2>>(start + 4 * index).at[i % 2];
   }
 
   DEVICE bool any_shift() const {
-    u32 bits = 0;
-    UNROLL for (int first = 0; first < N; first += 2 * kWarp) {
-      const auto shifts = pair(imin(first + 2 * fresh_lane_index(), N - 2), 0, Statistics::kShift);
-      bits |= bits_of(shifts.at[0]) | bits_of(shifts.at[1]);
-    }
-    return ballot(bits != 0);
+    return load_shared<u32>(tile_ + 4 * Statistics::index(0, Statistics::kShift)) != 0;
   }
 
  private:
-  // Of the even query + step, and the next.
-  DEVICE Vector<float, 2> pair(int query, int step, int field) const {
-    const u32 start = first_ + 4 * Statistics::kFields * query;
-    return load_shared<Vector<float, 2>>(start + 4 * Statistics::index(step, field));
-  }
-
-  u32 first_;
+  u32 tile_, first_;
 };
 
 // The patch is transposed: its rows are keys.

@@ -168,10 +168,10 @@ struct FlashBackward {
       const SharedStatistics<kOwnQueries> statistics(shared_address(shared.statistics + stage),
                                                      first_query);
       const bool shifts = statistics.any_shift();
+      const float scale = shared.work.load().scale;
 
       // S becomes P while dP is still running.
       wgmma_wait<1>(tile.scores);
-      const float scale = shared.work.load().scale;
       const float factor =
           tile.make_logits(patch(), scale, shared.bias[warp].template arrived<0>());
       if constexpr (Config::has_bias) {
