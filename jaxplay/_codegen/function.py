@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from jaxplay._codegen import build, derivative, nodes
@@ -83,12 +83,18 @@ def trace(
     jaxpr = jax.make_jaxpr(lambda *values: separated.call(values, Evaluator(None).bind))(
         *scalars, *_types(all_arrays)
     )
-    stored = tuple(Stored(i, tuple(x.shape), x.dtype) for i, x in enumerate(all_arrays))
-    plain = ScalarFunction(jaxpr, tuple(arguments), stored)
+    return of_jaxpr(jaxpr, tuple(arguments)), all_arrays
+
+
+def of_jaxpr(jaxpr: ClosedJaxpr, arguments: tuple[str, ...]) -> ScalarFunction:
+    """For a jaxpr that an `Evaluator` has written. It takes the arguments, then its arrays."""
+    arrays = jaxpr.in_avals[len(arguments) :]
+    stored = tuple(Stored(i, tuple(x.shape), x.dtype) for i, x in enumerate(arrays))
+    plain = ScalarFunction(jaxpr, arguments, stored)
     try:
-        return _with_expressions(plain), all_arrays
+        return _with_expressions(plain)
     except NotCompilableError as reason:
-        return dataclasses.replace(plain, why_not=str(reason), identity=object()), all_arrays
+        return dataclasses.replace(plain, why_not=str(reason), identity=object())
 
 
 def _types(arrays: Sequence[Shaped]) -> list[jax.ShapeDtypeStruct]:
@@ -151,7 +157,9 @@ def _with_expressions(function: ScalarFunction) -> ScalarFunction:
     def tangent(primals: list[jax.Array], tangents: list[jax.Array]) -> jax.Array:
         def of_moving(*values: jax.Array) -> jax.Array:
             replaced = dict(zip(moving, values))
-            return function(*(replaced.get(i, x) for i, x in enumerate(primals)))
+            return jaxpr_as_fun(function.jaxpr)(
+                *(replaced.get(i, x) for i, x in enumerate(primals))
+            )[0]
 
         return jax.jvp(of_moving, [primals[i] for i in moving], tangents)[1]
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxplay._codegen import elementwise
-from jaxplay._codegen.function import ScalarFunction
-from jaxplay._conv import activation
+from jaxplay._codegen.function import ScalarFunction, of_jaxpr
 from jaxplay._conv.operands import PARAMETERS
+from jaxplay._conv.spec import PREACTIVATION
 from jaxplay._rewrite.walker import context_of
 from jaxplay._runtime.jaxprs import Equation, Jaxpr, Variable
 
@@ -74,9 +74,11 @@ class Tail:
             for eqn, leaves in self.steps:
                 with context_of(eqn, with_names=False):
                     (values[eqn.outvars[0]],) = walker.bind(eqn, *map(read, eqn.invars, leaves))
-            return values[self.result]
+            return jnp.asarray(values[self.result], dtype)
 
-        return activation.of_scalars(function, operands, dtype)
+        names = (PREACTIVATION, *operands)
+        scalars = [jax.ShapeDtypeStruct((), dtype)] * len(names)
+        return of_jaxpr(jax.make_jaxpr(function)(*scalars), names)
 
 
 def _arrays(steps: Iterable[Step]) -> list[Leaf]:
