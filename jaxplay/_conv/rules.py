@@ -81,15 +81,14 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
         is_long = problem.taps * folding.group_channels(problem)[0] >= _LONG_SUM_TERMS
         if is_large and is_long and _gemm_fill(problem) < 0.8:
             return "large products whose channels leave a fifth of the tiles empty"
+    if suits_xla and problem.groups == 1 and problem.taps == 1:
+        return _pointwise_left_to_xla(problem)
     if rank != 2 or is_dilated:
         return None
     if problem.groups > 1:
         tiny = problem.group_inputs == 1 and 25 < problem.taps <= 49 and problem.multiply_adds < 1e7
         return "small depthwise filter gradients" if tiny and problem.role == Role.FILTER else None
     stride = max(axis.stride for axis in problem.axes)
-    if problem.taps == 1:
-        ragged = problem.inputs % 64 or problem.outputs % 64
-        return "pointwise products whose channels fill no tile" if ragged else None
     if problem.role == Role.INPUT and dense and stride > 1:
         return "dense, strided input gradients"
     if problem.role == Role.FILTER and stride > 8:
@@ -97,6 +96,20 @@ def _left_to_xla(problem: Problem, dense: bool) -> str | None:
     wide = problem.inputs * problem.outputs >= 512 * 512 and problem.dtype.itemsize == 4
     if problem.role == Role.FILTER and wide and is_large:
         return "large float32 filter gradients with this many channels"
+    return None
+
+
+def _pointwise_left_to_xla(problem: Problem) -> str | None:
+    inputs, outputs, of_filter = problem.inputs, problem.outputs, problem.role == Role.FILTER
+    if (inputs % 64 or outputs % 64) and (len(problem.axes) == 2 or not of_filter):
+        return "pointwise products whose channels fill no tile"
+    if of_filter or any(axis.stride > 1 for axis in problem.axes):
+        return None
+    # One tap makes a short sum, and `implicit_gemm`'s tensor cores rest during each epilogue. That
+    # shows once the product no longer waits for memory, and outlasts XLA's extra launches.
+    multiply_adds_per_element = inputs * outputs / (inputs + outputs)
+    if multiply_adds_per_element >= 128 and problem.multiply_adds >= 2 * _LARGE_MULTIPLY_ADDS:
+        return "large pointwise products with many channels"
     return None
 
 
