@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import statistics
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ _MICROSECONDS_PER_CALL = 250
 _MAX_SETS = 8
 # The first calls are slow, and would leave the first contender too few in each round.
 _WARM_UP_ROUNDS = 3
+_ONE_REFERENCE_AT_A_TIME = threading.Lock()  # Each may take gigabytes of scratch.
 
 
 def random_inputs(case: Case, mode: str) -> list[Arrays]:
@@ -86,7 +88,10 @@ class Trial:
     def __init__(self, case: Case, mode: str) -> None:
         self.case, self.mode, self.operation = case, mode, OPERATIONS[case.operation]
         self.inputs = random_inputs(case, mode)
-        self.expected, self.allowed = self.operation.expected(case, self.inputs[0], mode == "train")
+        expected, self.allowed = self.operation.expected(case, self.inputs[0], mode == "train")
+        with _ONE_REFERENCE_AT_A_TIME:
+            self._wanted = jax.block_until_ready(expected.results())
+        self._judge = jax.jit(lambda a, b: relative_error(self.operation.sample(case, a), b))
         self.contenders: dict[str, Contender] = {}
         self.results: dict[str, dict[str, Any]] = {}
 
@@ -106,12 +111,14 @@ class Trial:
                     name, self.case, self.inputs, train
                 )
 
+    def error(self, name: str) -> float:
+        return float(self._judge(self.contenders[name].results(), self._wanted))
+
     def _right_ones(self) -> dict[str, Contender]:
-        wanted, right = self.expected.results(), {}
-        judge = jax.jit(lambda a, b: relative_error(self.operation.sample(self.case, a), b))
+        right = {}
         for name, contender in self.contenders.items():
             with self._skipping(name):
-                error = float(judge(contender.results(), wanted))
+                error = self.error(name)
                 self.results[name] = {"wrong": f"relative error {error:.3g}"}
                 if error <= self.allowed:
                     self.results[name] = {"error": error, "scratch_bytes": contender.scratch_bytes}
@@ -153,6 +160,8 @@ def measure(
     def prepare(case_and_mode: tuple[Case, str]) -> Trial:
         trial = Trial(*case_and_mode)
         compile_some(trial, [name for name in names if name not in serial])
+        with contextlib.suppress(Exception):  # The real check records any failure.
+            trial.error(names[0])  # Compiles the check while other threads work.
         return trial
 
     for first in range(0, len(work), at_once):
