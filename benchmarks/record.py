@@ -49,16 +49,27 @@ def succeeds(part: Part, output: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.record", description=__doc__)
     parser.add_argument("--seed", type=int, default=31, help="of the drawn shapes")
-    failed, outputs = [], []
-    for name, part in parts(parser.parse_args().seed).items():
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=list(parts(0)),
+        help="runs these parts, and takes the others from their saved results",
+    )
+    arguments = parser.parse_args()
+    every_part = parts(arguments.seed)
+    outputs = {name: summary.RESULTS / f"{name}.json" for name in every_part}
+    for name in arguments.only or every_part:
         start = time.perf_counter()
-        outputs.append(summary.RESULTS / f"{name}.json")
-        if not succeeds(part, outputs[-1]):
-            failed.append(name)
+        if not succeeds(every_part[name], outputs[name]):
+            # An earlier or half-written result must not stand in for it.
+            outputs[name].unlink(missing_ok=True)
         print(f"{name} took {time.perf_counter() - start:.0f} s.", flush=True)
-    if failed:
-        sys.exit(f"The page is unchanged, because these failed: {', '.join(failed)}.")
-    summary.publish(summary.of_runs(outputs))
+    if missing := [name for name, path in outputs.items() if not path.exists()]:
+        sys.exit(f"The page is unchanged. Complete the run with: --only {' '.join(missing)}")
+    try:
+        summary.publish(summary.of_runs(list(outputs.values())))
+    except ValueError as failure:
+        sys.exit(f"The page is unchanged: {failure}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The benchmarks' own checks and tables, on tiny cases. No time is judged."""
 
 import dataclasses
+import json
 from unittest import mock
 
 import jax
@@ -131,15 +132,30 @@ def test_the_summary_takes_the_fastest_peer_of_a_run_on_its_own_card():
         summary.merge(figures, {"device": figures["device"], "rows": rows}, "new.json")
 
 
-def test_a_record_is_published_only_if_every_part_succeeds():
-    with (
-        mock.patch("sys.argv", ["record"]),
-        mock.patch.object(record, "succeeds", lambda part, _: "ring" not in part.command),
-        mock.patch.object(summary, "publish") as publish,
-        pytest.raises(SystemExit, match="these failed: ring"),
-    ):
+def test_a_record_is_published_once_every_part_has_succeeded(tmp_path, monkeypatch):
+    def run(*arguments, failing=None, device="NVIDIA H100"):
+        ran = []
+
+        def succeeds(part, output):
+            ran.append(output.stem)
+            output.write_text(json.dumps({"device": device, "steps": {output.stem: {}}}))
+            return output.stem != failing
+
+        monkeypatch.setattr(record, "succeeds", succeeds)
+        monkeypatch.setattr("sys.argv", ["record", *arguments])
         record.main()
-    publish.assert_not_called()
+        return ran
+
+    published = []
+    monkeypatch.setattr(summary, "RESULTS", tmp_path)
+    monkeypatch.setattr(summary, "publish", published.append)
+    with pytest.raises(SystemExit, match=r"--only ring$"):
+        run(failing="ring")
+    with pytest.raises(SystemExit, match=r"ring\.json is from an NVIDIA H200"):
+        run("--only", "ring", device="NVIDIA H200")
+    assert not published
+    assert run("--only", "ring") == ["ring"]
+    assert list(published[0]["steps"]) == list(record.parts(0))
 
 
 def test_serving_checks_and_times_a_batch():
