@@ -17,13 +17,17 @@ _STRONG_ON = {
     "jaxplay-efficient": _BESIDE_FLASH_ATTENTION_2,
     "fa3": ["d128-*", "llama-*", "window-*", "mqa-*", "tp-*"],
     "jax-xla": ["swin-*", "temporal-*", "vae-*", "f32-d128-*", "decode-f32-*"],
-    "jax-cudnn": ["d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-b*"],
+    "jax-cudnn": [
+        *("d128-* fwd", "d64-*", "d256-*", "window-* fwd", "decode-b*"),
+        *("gemma-* fwd", "cross-77-b2 fwd", "clip-* fwd"),
+    ],
     "torch-cudnn": [
         *("d128-1k-causal *", "d128-16k fwd", "d64-*", "d256-*"),
         *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-b*"),
         *("mqa-*", "tp-*", "gemma-*", "cross-77-b2 *", "clip-*"),
     ],
     "torch-flash": ["gpt2-* fwd", "cross-* train", *_BESIDE_FLASH_ATTENTION_2],
+    "torch-efficient": ["swin-*", "temporal-*", "f32-d128-*", "decode-f32-*"],
     "torch-flex": ["packed-*", "f32-2k fwd", *(f"{name} *" for name in RULES)],
     "tokamax": [
         *("d128-16k* fwd", "d256-* fwd", "window-* fwd", "mla-* fwd"),

@@ -75,6 +75,13 @@ def test_drawn_shapes_repeat_and_are_listed_worst_first():
     assert total.strip() == "2 calls: geometric mean 2.00x, worst 0.50x."
 
 
+def test_every_peer_is_a_close_rival_somewhere():
+    for name, operation in OPERATIONS.items():
+        work = [(case, mode) for case in CASES if case.operation == name for mode in case.modes]
+        for peer in operation.IMPLEMENTATIONS:
+            assert any(is_close_rival(peer, *each) for each in work), peer
+
+
 def test_every_case_has_a_close_rival():
     for case in CASES:
         peers = list(filter(report.is_peer, OPERATIONS[case.operation].IMPLEMENTATIONS))
