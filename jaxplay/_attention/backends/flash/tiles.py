@@ -1,21 +1,23 @@
 """Picks the tiles of the `flash` kernels: the first candidate that fits in shared memory."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from typing import Self
 
 import jax.numpy as jnp
 
-from jaxplay._attention.lowering import bias
+from jaxplay._attention.lowering import bias, occupancy
 from jaxplay._attention.lowering.backward import STATISTICS
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
-from jaxplay._runtime.integers import round_up
+from jaxplay._runtime.integers import ceil_div, round_up
 
 MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
 _BACKWARD_MESSAGE_BYTES = 512  # With more, heads of 128 would lose their third stage.
 _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
+_LONG_TILE = 1024  # From so many keys on, a last wave that is partly empty shows beside the launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
     size, costly = HeadSizes.of(call).widest, Options.of(call).costly
     # A mask keeps to tiles of 128, which fit the blocks of sparse masks.
     if size <= 64 and not costly - _light_mods(call, "has_score_mod"):
-        yield _for_small_heads(call.sizes.queries, call.sizes.keys)
+        yield _for_small_heads(call)
     elif size <= 64:
         # A bias leaves each warp much to wait for, which more warps hide.
         if costly == {"has_bias"} and _can_stage_bias(call):
@@ -112,6 +114,9 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=2, keys=128, stages=3, query_stages=2)
     elif size <= 128:
         if "has_dropout" not in costly:  # It would spill.
+            if _has_many_short_tiles(call):
+                width = 80 if call.sizes.keys <= 80 and not costly else 128
+                yield ForwardTiles(warpgroups=2, keys=width, stages=2, query_stages=3)
             yield ForwardTiles(warpgroups=2, keys=128, stages=2, query_stages=2)
         yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=2)
@@ -127,14 +132,32 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=1, keys=32, stages=2, query_stages=1)
 
 
-def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
+def _has_many_short_tiles(call: Call) -> bool:
+    """An output leaves from the stage of its queries, a step into the next tile. If that tile ends
+    so soon, the one after it waits for memory, unless it has a third stage to load into."""
+    steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
+    return steps.most <= 2 and steps.tiles > 2 * call.device.multiprocessors
+
+
+def _for_small_heads(call: Call) -> ForwardTiles:
     """Short sequences get a tile that they fill. Theirs end soon, so more queries load ahead."""
+    keys = call.sizes.keys
     if 128 < keys <= 208:  # The widest tile whose scores fit in registers, in one step.
         return ForwardTiles(warpgroups=2, keys=208, stages=3, query_stages=4)
-    # A third warpgroup hides enough of the softmax to pay for 15% more padding.
-    fills_three = round_up(queries, 192) <= 1.15 * round_up(queries, 128)
+    # A third warpgroup hides enough of the softmax to pay for 15% more rows.
+    fills_three = _rows_of_busiest_block(call, 192) <= 1.15 * _rows_of_busiest_block(call, 128)
     width = 80 if keys <= 80 else 96 if 256 < keys <= 288 else 128
     return ForwardTiles(warpgroups=3 if fills_three else 2, keys=width, stages=3, query_stages=4)
+
+
+def _rows_of_busiest_block(call: Call, height: int) -> float:
+    """Padding included. Under a mask, short tiles fill the gaps of the last wave."""
+    sizes = call.sizes
+    tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, height)
+    waves = tiles / call.device.multiprocessors
+    if sizes.keys >= _LONG_TILE:
+        waves = max(waves, 1) if call.is_masked else math.ceil(waves)
+    return waves * height
 
 
 def _can_stage_bias(call: Call) -> bool:
