@@ -14,6 +14,7 @@ from jaxplay._conv.backends.implicit_gemm import tiles
 from jaxplay._runtime import compile, device
 from jaxplay.backends import cuda
 from tests.attention import derivatives
+from tests.attention.test_mods import NEGATED_EXTREMES
 from tests.helpers import kernels_of, shaped, training
 
 pytestmark = [pytest.mark.nvrtc, pytest.mark.usefixtures("hopper")]
@@ -214,3 +215,28 @@ def test_paged_kernels_keep_within_the_spill_budget(backend, stored, queries):
     )
     attend = functools.partial(jaxplay.paged_attention, implementation=backend)
     assert_within_budget(kernels_of(attend, shaped(4, queries, 32, 128), pool, pool, *tables))
+
+
+def wrongly_joined(ptx):
+    """The registers that hold min(a, -b) and feed another minimum, or the same with maxima."""
+    negated = set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
+    extremes = re.findall(r"(m(?:in|ax)\.[su]32)\s+(%r\d+), (%r\d+), (%r\d+)", ptx)
+    used = {(op, operand) for op, _, *operands in extremes for operand in operands}
+    return [own for op, own, *operands in extremes if negated & {*operands} and (op, own) in used]
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"), [("minima", (9, 0)), ("choices", (9, 0)), ("comparisons", (10, 0))], ids=str
+)
+def test_no_mod_gives_ptxas_a_negation_to_drop(name, chip):
+    def attend(query, reach):
+        def mask_mod(batch, head, query, key):
+            return NEGATED_EXTREMES[name](reach, query, key)
+
+        return jaxplay.dot_product_attention(query, query, query, mask_mod=mask_mod)
+
+    kernels = kernels_of(attend, shaped(1, 300, 1, 64), shaped(dtype=np.int32))
+    (kernel,) = (each for each in kernels if each.template == "ClassifyTiles")
+    ptx = compile.compile_kernel(kernel, chip, as_ptx=True)[0].decode()
+    assert "min.s32" in ptx
+    assert not wrongly_joined(ptx)

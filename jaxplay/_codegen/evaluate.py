@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "round_away": lax.round,
     "log2": jnp.log2,
 }
+_MAY_NEGATE = {"neg", "sub", "mul", "div", "abs"}
 
 
 def evaluate(root: Node, read: Callable[[Hashable], jax.Array], arrays: Values) -> jax.Array:
@@ -32,6 +33,15 @@ def evaluate(root: Node, read: Callable[[Hashable], jax.Array], arrays: Values) 
 
 
 def operate(node: Node, args: list[jax.Array], arrays: Values) -> jax.Array:
+    result = _operate(node, args, arrays)
+    if node.op in _MAY_NEGATE and jnp.issubdtype(result.dtype, jnp.integer):
+        # Up to CUDA 13.3, ptxas compiles XLA's min(min(a, -b), c) as min(a, b, c), and max alike.
+        # Adding a zero that it cannot see leaves it no bare negation.
+        return result + lax.optimization_barrier(jnp.zeros((), result.dtype))
+    return result
+
+
+def _operate(node: Node, args: list[jax.Array], arrays: Values) -> jax.Array:
     if node.op == "constant":
         return jnp.asarray(np.asarray(node.detail, node.dtype))
     if node.op == "load":

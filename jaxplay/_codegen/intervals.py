@@ -78,6 +78,10 @@ def _where(condition: jax.Array, interval: Interval, otherwise: Interval) -> Int
 
 
 def _corners(node: Node, args: list[Interval]) -> Interval:
+    if node.op in ("add", "sub", "neg") and not is_float(node.dtype):
+        # They rise with each argument, or fall with the last, so no search is needed.
+        ends = args if node.op == "add" else [*args[:-1], Interval(*reversed(args[-1]))]
+        return Interval(*(operate(node, list(corner), {}) for corner in zip(*ends)))
     return hull(operate(node, list(corner), {}) for corner in itertools.product(*args))
 
 

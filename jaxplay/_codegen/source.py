@@ -23,6 +23,7 @@ TYPES = {
 }
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ORDERINGS = {"lt", "le", "gt", "ge"}
 _APPROXIMATED = {"div", "exp", "log", "logistic", "tanh"}
 
 
@@ -73,6 +74,8 @@ def statements(
             text = f"scalar::load<{TYPES[node.dtype.name]}>({array}, {names[node.args[0]]})"
         else:
             text = _rounded(node, _expression(node, names, fuses))
+        if _may_be_joined_wrongly(node):
+            text = f"scalar::opaque({text})"
         names[node] = f"v{len(lines)}"
         lines.append(f"[[maybe_unused]] const {_computed_type(node.dtype)} {names[node]} = {text};")
     return [*lines, f"return {names[root]};"]
@@ -83,6 +86,20 @@ def _with_flat_index(node: Node) -> Node:
         return node
     flat = node.detail._replace(shape=(math.prod(node.detail.shape),))
     return Node("load", node.dtype, (flat_index(node.args, node.detail.shape),), flat, node.bounds)
+
+
+def _may_be_joined_wrongly(node: Node) -> bool:
+    """Whether it may compile to an integer minimum or maximum of two registers. `scalar::opaque`
+    has the fault. A constant takes the place of the operand that would lose its sign."""
+    if is_float(node.dtype) or node.dtype == BOOL:
+        return False
+    if node.op == "select" and node.args[0].op in _ORDERINGS:
+        compared = node.args[0].args
+    elif node.op in ("min", "max"):
+        compared = node.args
+    else:
+        return False
+    return not any(each.is_constant() or is_float(each.dtype) for each in compared)
 
 
 def _is_half(dtype: np.dtype) -> bool:
@@ -117,6 +134,8 @@ def _expression(node: Node, names: Mapping[Node, str], fuses: bool) -> str:
         return f"{'!' if node.dtype == BOOL else '~'}{args[0]}"
     if op in ("lt", "le") and (reach := _reach(node)) is not None:
         return f"u32({names[first.args[0]]}) + {reach}u <= {2 * reach}u"  # Saves the `abs`.
+    if op in _ORDERINGS and np.issubdtype(first.dtype, np.integer):
+        args = [names[x] if x.is_constant() else f"scalar::compared({names[x]})" for x in node.args]
     if (
         op in ("div", "rem")
         and first.dtype == np.int32

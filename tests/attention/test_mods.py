@@ -55,6 +55,36 @@ def test_learned_arrays_and_a_mask(backend):
     check_contract(backend, inputs, {"score_mod": with_all_learned, "mask_mod": uneven})
 
 
+NEGATED_EXTREMES = {
+    "distance": lambda reach, query, key: (jnp.abs(query - key) <= reach) | (key == 0),
+    "minima": lambda reach, query, key: (
+        jnp.minimum(jnp.minimum(-query, -key), query - key) > -reach
+    ),
+    "choices": lambda reach, query, key: (
+        jnp.maximum(jnp.where(-query > -key, -query, -key), query - key) > -reach
+    ),
+    "comparisons": lambda reach, query, key: (
+        (-query > -reach) & (-key > -reach) & (query - key > -reach)
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@kernels
+@pytest.mark.parametrize("name", ["distance", "minima"])
+def test_minima_and_maxima_of_negated_positions(backend, name):
+    """ptxas 13.0 drops a sign in these, in a kernel and in XLA's judgement of the tiles. At these
+    sizes the latter took a tile that is partly hidden for a full one."""
+    reach = np.int32([152])
+
+    def mask_mod(batch, head, query, key):
+        return NEGATED_EXTREMES[name](jnp.asarray(reach)[batch], query, key)
+
+    inputs = inputs_of(jnp.bfloat16, 1, 124, 225, heads=1, key_heads=1, size=64)
+    check_contract(backend, inputs, {"mask_mod": mask_mod})
+
+
 @backends
 @pytest.mark.parametrize(
     "shape",

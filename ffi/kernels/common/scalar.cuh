@@ -128,6 +128,19 @@ DEVICE T min(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+// The same integer, but ptxas cannot join what made it with what uses it. Up to CUDA 13.3, it joins
+// two minima or two maxima wrongly: min(min(a, -b), c) becomes min(a, b, c).
+template <class T>
+DEVICE T opaque(T x) {
+  return Wrapping<T>(x) + opaque_zero();
+}
+
+// An integer on its way into a comparison, which may become such a maximum.
+template <class T>
+DEVICE T compared(T x) {
+  return kMergesComparisons ? opaque(x) : x;
+}
+
 // Bits. A shift by the width or more, or by a negative count, moves all of them out.
 
 template <class T>

@@ -6,6 +6,12 @@
 DEVICE int set_bits(u64 bits) { return __popcll(bits); }
 DEVICE int leading_zeros(u64 bits) { return __clzll(bits); }
 
+// A zero that the compiler cannot see through. Every grid has one axis.
+DEVICE u32 opaque_zero() { return gridDim.z - 1; }
+
+// Whether the compiler turns `a < r && b < r` into `max(a, b) < r`.
+constexpr bool kMergesComparisons = __CUDA_ARCH__ >= 1000;
+
 // The cosine and the sine of an angle in half turns.
 DEVICE Vector<float, 2> unit_circle(float angle) {
   Vector<float, 2> point;

@@ -8,6 +8,9 @@
 inline int set_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline int leading_zeros(u64 bits) { return bits ? __builtin_clzll(bits) : 64; }
 
+inline u32 opaque_zero() { return 0; }
+constexpr bool kMergesComparisons = false;
+
 inline Vector<float, 2> unit_circle(float angle) {
   return {float(cos(M_PI * angle)), float(sin(M_PI * angle))};
 }
