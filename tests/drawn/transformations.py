@@ -61,6 +61,8 @@ class Transformation:
                 exact = run(case.plain, plain, _as_float64)
         for name in exact:
             assert got[name].dtype == theirs[name].dtype, name
+            # Where float16 overflows in the plain formula, its error sets no bound.
+            theirs[name] = np.where(np.isfinite(theirs[name]), theirs[name], exact[name])
             if case.dtype == np.float32:  # Its sums err by more than one rounding.
                 theirs[name] = theirs[name] + 2**-18 * np.copysign(
                     exact[name], theirs[name] - exact[name]
