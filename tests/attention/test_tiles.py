@@ -110,7 +110,8 @@ def test_efficient_tiles_in_tf32(size, forward, backward):
 @pytest.mark.half_slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("size", "keys", "causal"), [(72, 71, False), (128, 107, False), (128, 200, True)]
+    ("size", "keys", "causal"),
+    [(72, 71, False), (128, 107, False), (128, 200, True), (160, 77, False)],
 )
 def test_many_short_tiles_load_two_ahead(size, keys, causal):
     inputs = inputs_of(jnp.bfloat16, queries=T, keys=keys, size=size)
@@ -119,14 +120,6 @@ def test_many_short_tiles_load_two_ahead(size, keys, causal):
         (config,) = variants(inputs, options | {"implementation": "flash"}, "FlashForward")
         assert config.tiles.query_stages == 3
         check_contract("flash", inputs, options)
-
-
-@pytest.mark.parametrize(("batch", "warpgroups"), [(8, 2), (16, 3)])
-def test_a_third_warpgroup_does_not_leave_multiprocessors_idle(batch, warpgroups):
-    inputs = inputs_of(jnp.bfloat16, batch, 171, 1024, heads=8, key_heads=1, size=64)
-    with with_multiprocessors(132):
-        (config,) = variants(inputs, {"implementation": "flash"}, "FlashForward")
-    assert config.tiles.warpgroups == warpgroups
 
 
 def test_split_keys_count_a_sink_once():

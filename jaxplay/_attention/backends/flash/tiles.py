@@ -1,7 +1,6 @@
 """Picks the tiles of the `flash` kernels: the first candidate that fits in shared memory."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from typing import Self
 
@@ -12,12 +11,11 @@ from jaxplay._attention.lowering.backward import STATISTICS
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._attention.lowering.positions import PANEL
-from jaxplay._runtime.integers import ceil_div, round_up
+from jaxplay._runtime.integers import round_up
 
 MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
 _BACKWARD_MESSAGE_BYTES = 512  # With more, heads of 128 would lose their third stage.
 _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
-_LONG_TILE = 1024  # From so many keys on, a last wave that is partly empty shows beside the launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +101,7 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
     size, costly = HeadSizes.of(call).widest, Options.of(call).costly
     # A mask keeps to tiles of 128, which fit the blocks of sparse masks.
     if size <= 64 and not costly - _light_mods(call, "has_score_mod"):
-        yield _for_small_heads(call)
+        yield _for_small_heads(call.sizes.queries, call.sizes.keys)
     elif size <= 64:
         # A bias leaves each warp much to wait for, which more warps hide.
         if costly == {"has_bias"} and _can_stage_bias(call):
@@ -121,6 +119,8 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=2)
     elif size <= 192:
+        if call.sizes.keys <= 128 and _has_many_short_tiles(call) and not costly:
+            yield ForwardTiles(warpgroups=2, keys=48, stages=2, query_stages=3)
         yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
         yield ForwardTiles(warpgroups=2, keys=96 if costly else 112, stages=2, query_stages=1)
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
@@ -136,28 +136,19 @@ def _has_many_short_tiles(call: Call) -> bool:
     """An output leaves from the stage of its queries, a step into the next tile. If that tile ends
     so soon, the one after it waits for memory, unless it has a third stage to load into."""
     steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
-    return steps.most <= 2 and steps.tiles > 2 * call.device.multiprocessors
+    # Under a causal mask only the first tiles are short. They count while the others are not long.
+    is_short = steps.least <= 2 and steps.mean <= 5
+    return is_short and steps.tiles > 2 * call.device.multiprocessors
 
 
-def _for_small_heads(call: Call) -> ForwardTiles:
+def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
     """Short sequences get a tile that they fill. Theirs end soon, so more queries load ahead."""
-    keys = call.sizes.keys
     if 128 < keys <= 208:  # The widest tile whose scores fit in registers, in one step.
         return ForwardTiles(warpgroups=2, keys=208, stages=3, query_stages=4)
-    # A third warpgroup hides enough of the softmax to pay for 15% more rows.
-    fills_three = _rows_of_busiest_block(call, 192) <= 1.15 * _rows_of_busiest_block(call, 128)
+    # A third warpgroup hides enough of the softmax to pay for 15% more padding.
+    fills_three = round_up(queries, 192) <= 1.15 * round_up(queries, 128)
     width = 80 if keys <= 80 else 96 if 256 < keys <= 288 else 128
     return ForwardTiles(warpgroups=3 if fills_three else 2, keys=width, stages=3, query_stages=4)
-
-
-def _rows_of_busiest_block(call: Call, height: int) -> float:
-    """Padding included. Under a mask, short tiles fill the gaps of the last wave."""
-    sizes = call.sizes
-    tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, height)
-    waves = tiles / call.device.multiprocessors
-    if sizes.keys >= _LONG_TILE:
-        waves = max(waves, 1) if call.is_masked else math.ceil(waves)
-    return waves * height
 
 
 def _can_stage_bias(call: Call) -> bool:
