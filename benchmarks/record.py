@@ -42,7 +42,7 @@ def parts(seed: int) -> dict[str, Part]:
 
 def succeeds(part: Part, output: Path) -> bool:
     flags = f"{part.xla_flags} {os.environ.get('XLA_FLAGS', '')}"
-    command = [sys.executable, "-m", *part.command.split(), "--output", output]
+    command = [sys.executable, "-m", *part.command.split(), "--output", os.path.relpath(output)]
     return subprocess.call(command, env={**os.environ, "XLA_FLAGS": flags}) == 0
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import summary, tables
+from benchmarks import record, summary, tables
 from jaxplay._runtime import device
 from jaxplay.backends import cuda
 from tests.examples import ROOT
@@ -41,6 +41,11 @@ def test_links_lead_somewhere(page):
 def test_the_tables_of_times_are_current():
     page = summary.MANUAL.read_text()
     assert tables.with_tables(page, summary.load()) == page
+
+
+def test_the_summary_is_that_of_the_saved_runs():
+    saved = (summary.RESULTS / f"{name}.json" for name in record.parts(0))
+    assert summary.of_runs([path for path in saved if path.exists()]) == summary.load()
 
 
 def documented(backend):
