@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 BOOL, INT32, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
 
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
+COMPARISONS = ORDERINGS | {"eq", "ne"}
 # Each takes a few instructions. The rest of `OPERATIONS` take tens.
 SIMPLE = COMPARISONS | {
     *("add", "sub", "mul", "neg", "abs", "sign", "max", "min", "floor", "ceil", "is_finite"),

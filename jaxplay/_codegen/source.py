@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import numpy as np
 
 from jaxplay._codegen.build import flat_index, rewritten
-from jaxplay._codegen.nodes import BOOL, SIMPLE, Node, in_order, is_float, limits
+from jaxplay._codegen.nodes import BOOL, ORDERINGS, SIMPLE, Node, in_order, is_float, limits
 
 # How each type is stored. 16-bit floats are computed in float32, and rounded after each operation.
 TYPES = {
@@ -23,7 +23,6 @@ TYPES = {
 }
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_ORDERINGS = {"lt", "le", "gt", "ge"}
 _APPROXIMATED = {"div", "exp", "log", "logistic", "tanh"}
 
 
@@ -90,10 +89,10 @@ def _with_flat_index(node: Node) -> Node:
 
 def _may_be_joined_wrongly(node: Node) -> bool:
     """Whether it may compile to an integer minimum or maximum of two registers. `scalar::opaque`
-    has the fault. A constant takes the place of the operand that would lose its sign."""
+    says why. A constant takes the place of the operand that would lose its sign."""
     if is_float(node.dtype) or node.dtype == BOOL:
         return False
-    if node.op == "select" and node.args[0].op in _ORDERINGS:
+    if node.op == "select" and node.args[0].op in ORDERINGS:
         compared = node.args[0].args
     elif node.op in ("min", "max"):
         compared = node.args
@@ -134,7 +133,7 @@ def _expression(node: Node, names: Mapping[Node, str], fuses: bool) -> str:
         return f"{'!' if node.dtype == BOOL else '~'}{args[0]}"
     if op in ("lt", "le") and (reach := _reach(node)) is not None:
         return f"u32({names[first.args[0]]}) + {reach}u <= {2 * reach}u"  # Saves the `abs`.
-    if op in _ORDERINGS and np.issubdtype(first.dtype, np.integer):
+    if op in ORDERINGS and np.issubdtype(first.dtype, np.integer):
         args = [names[x] if x.is_constant() else f"scalar::compared({names[x]})" for x in node.args]
     if (
         op in ("div", "rem")

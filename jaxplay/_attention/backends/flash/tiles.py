@@ -16,6 +16,8 @@ from jaxplay._runtime.integers import round_up
 MESSAGE_BYTES = 1024  # Barriers, and what the producer tells the consumers.
 _BACKWARD_MESSAGE_BYTES = 512  # With more, heads of 128 would lose their third stage.
 _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
+_SHORT_TILE_STEPS = 2  # A tile this short ends before the next queries can arrive.
+_MOST_MEAN_STEPS = 5  # Under a causal mask the first tiles are short. Past this, they are too few.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,8 +138,7 @@ def _has_many_short_tiles(call: Call) -> bool:
     """An output leaves from the stage of its queries, a step into the next tile. If that tile ends
     so soon, the one after it waits for memory, unless it has a third stage to load into."""
     steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
-    # Under a causal mask only the first tiles are short. They count while the others are not long.
-    is_short = steps.least <= 2 and steps.mean <= 5
+    is_short = steps.least <= _SHORT_TILE_STEPS and steps.mean <= _MOST_MEAN_STEPS
     return is_short and steps.tiles > 2 * call.device.multiprocessors
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from jaxplay._codegen.build import rewritten
-from jaxplay._codegen.nodes import BOOL, Node, constant, in_order, inputs_of, is_float
+from jaxplay._codegen.nodes import BOOL, ORDERINGS, Node, constant, in_order, inputs_of, is_float
 from jaxplay._rewrite.patterns.attention.folding import conjuncts, folded, negated
 from jaxplay._rewrite.patterns.attention.formulas import SCORE
 
@@ -94,7 +94,7 @@ def split_band(visible: list[Node], query: Hashable, key: Hashable) -> tuple[Ban
 
 
 def _bounds(condition: Node, query: Hashable, key: Hashable) -> tuple[float, float] | None:
-    if condition.op not in ("lt", "le", "gt", "ge") or inputs_of([condition]) != {query, key}:
+    if condition.op not in ORDERINGS or inputs_of([condition]) != {query, key}:
         return None
     small, large = condition.args if condition.op[0] == "l" else condition.args[::-1]
     is_two_sided = small.op == "abs" and large.is_constant()
