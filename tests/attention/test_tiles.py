@@ -129,6 +129,20 @@ def test_split_keys_count_a_sink_once():
         check_contract("efficient", inputs_of(jnp.bfloat16, queries=T, keys=S) | more, options)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("splits", [2, 13, 70])
+def test_any_number_of_splits_combines(splits):
+    """Each has its own width of slice. Of the 70, some are empty, and a warp loads them in turns."""
+    inputs = inputs_of(jnp.bfloat16, queries=3, keys=1100, heads=2, key_heads=1, size=72)
+    inputs["query"] *= 8  # The splits' sums then differ by orders of magnitude.
+    choose = forward_tiles.choose
+    with (
+        only(forward_tiles, warps=1, keys=16),
+        patched(forward_tiles, "choose", lambda call: choose(call)._replace(splits=splits)),
+    ):
+        check_contract("efficient", inputs, {"key_value_seq_lengths": np.array([1100, 500])})
+
+
 @pytest.mark.parametrize("length", [16, 49, 77])
 @pytest.mark.parametrize("option", ["plain", "window", "everything"])
 @pytest.mark.half_slow

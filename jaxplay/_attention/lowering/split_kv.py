@@ -1,16 +1,36 @@
 """Split-KV: the `SplitOutput` of ffi/kernels/attention/split_kv.cuh, and the combine kernel."""
 
 import dataclasses
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
-from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.integers import ceil_div, next_power_of_two
 from jaxplay._runtime.kernel import Kernel
 
-COMBINED_FEATURES = 128  # Those of one warp of a combine kernel.
+_LOADS_AT_ONCE = 128  # By one warp of a combine kernel. Each is four features of one split.
+_NARROWEST_SPAN = 2  # Fewer lanes would read only part of a sector.
+
+
+class Slices(NamedTuple):
+    """How a combine kernel shares a row's features among warps."""
+
+    in_row: int
+    span: int  # The lanes across one.
+
+    @classmethod
+    def of(cls, size: int, splits: int) -> Self:
+        """The widest with which a warp loads all of its splits at once."""
+        span = max(_LOADS_AT_ONCE // next_power_of_two(splits), _NARROWEST_SPAN)
+        span = min(span, 32, next_power_of_two(ceil_div(size, 4)))
+        return cls(ceil_div(size, 4 * span), span)
+
+    @property
+    def struct(self) -> Struct:
+        return {"in_row": fast_divmod(self.in_row), "span": fast_divmod(self.span)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +62,14 @@ class SplitOutput:
         if self._splits == 1:
             return
         call, config = self._call, _CombineConfig(self.output.dtype)
-        slices = ceil_div(call.sizes.value_size, COMBINED_FEATURES)
+        slices = Slices.of(call.sizes.value_size, self._splits)
         call.plan.launch(
             Kernel("jaxplay_attention_combine", "attention/combine.cuh", "Combine", config, 128, 0),
-            ceil_div(self._rows * slices, 4),
+            ceil_div(self._rows * slices.in_row, 4),
             {
                 "split": self.struct,
                 "log_sum_exps": self.log_sum_exps,
-                "slices": fast_divmod(slices),
+                "slices": slices.struct,
                 "queries": fast_divmod(call.sizes.queries),
                 "heads": fast_divmod(call.sizes.heads),
                 "rows": self._rows,

@@ -10,7 +10,7 @@ import numpy as np
 from jaxplay._attention.lowering import positions
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.problem import per_batch
-from jaxplay._attention.lowering.split_kv import COMBINED_FEATURES
+from jaxplay._attention.lowering.split_kv import Slices
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged.operands import sizes_of
 from jaxplay._attention.spec import Policy, Spec
@@ -139,16 +139,18 @@ class WorkList:
     def finish(self, target: str) -> list[jax.Array]:
         """Follows the launch of the main kernel."""
         call, sizes = self._call, self._call.sizes
-        slices = ceil_div(sizes.value_size, COMBINED_FEATURES)
+        # The lengths decide the splits. Even lengths would fill half of the slots.
+        likely_splits = ceil_div(self._slots, 2 * (self._items - self._slots))
+        slices = Slices.of(sizes.value_size, likely_splits)
         # Most slots are often empty, and their blocks take time to start too.
-        blocks = min(ceil_div(self._queries * sizes.heads * slices, 16), 64)
+        blocks = min(ceil_div(self._queries * sizes.heads * slices.in_row, 16 * likely_splits), 64)
         call.plan.launch(
             self._kernel("combine", "combine", "PagedCombine"),
             self._slots * blocks,
             {
                 "list": self.struct,
+                "slices": slices.struct,
                 "blocks_per_slot": fast_divmod(blocks),
-                "slices": fast_divmod(slices),
                 "heads": fast_divmod(sizes.heads),
             },
         )

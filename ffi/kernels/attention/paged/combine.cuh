@@ -12,7 +12,8 @@ struct PagedCombine {
 
   struct Arguments {
     List list;
-    FastDivmod blocks_per_slot, slices, heads;
+    Slices slices;
+    FastDivmod blocks_per_slot, heads;
   };
 
   struct Storage {};
@@ -23,14 +24,15 @@ struct PagedCombine {
     const int warp = arguments.blocks_per_slot.divmod(slot) * kWarps + warp_index();
     if (slot >= list.counts.load(List::kSlots)) return;
     const Item item = list.slots.load(slot);
-    const int parts = (item.end - item.position) * list.heads * arguments.slices.value;
+    const int parts = (item.end - item.position) * list.heads * arguments.slices.in_row.value;
     const int stride = arguments.blocks_per_slot.value * kWarps * item.split.count;
     for (int part = warp * item.split.count + item.split.index; part < parts; part += stride) {
       int query = part;
-      const int slice = arguments.slices.divmod(query), head = arguments.heads.divmod(query);
+      const int slice = arguments.slices.in_row.divmod(query), head = arguments.heads.divmod(query);
       const int token = item.token + query;
-      combine_splits(list, list.first_partial(item, query, head), item.split.count, slice,
-                     list.output.start(0, head, token), [&](LogSumExp total) {
+      combine_splits(list, list.first_partial(item, query, head), item.split.count,
+                     arguments.slices.span, slice, list.output.start(0, head, token),
+                     [&](LogSumExp total) {
                        list.log_sum_exps.store(i64(token) * list.heads + head, total.rounded);
                      });
     }
