@@ -6,6 +6,7 @@ from jax import lax
 
 from jaxplay._attention.backends import flash, math_chunks
 from jaxplay._attention.lowering import key_offset
+from jaxplay._attention.lowering.kv_layout import streams_shared_lines
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged.operands import typical_queries
 from jaxplay._attention.spec import Policy, Spec
@@ -34,6 +35,12 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
         yield "efficient", "its small tiles fit so short a sequence"
     if which == Pass.FORWARD and _reads_short_rows(x, x.sizes.queries):
         yield "efficient", _SHORT_ROWS
+    fits_one_warp = x.sizes.queries * x.sizes.group <= 16
+    if which == Pass.FORWARD and fits_one_warp and streams_shared_lines(x, spec):
+        yield (
+            "efficient",
+            "few queries mostly wait for keys, and TMA is slow on parts of cache lines",
+        )
 
 
 def _for_inference(x: Operands) -> Iterator[tuple[str, str]]:

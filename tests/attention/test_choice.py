@@ -55,6 +55,17 @@ def test_the_choice_follows_the_shape(shape, dtype, options, backends):
     assert " ".join(row.backend for row in rows) == backends
 
 
+@pytest.mark.nvrtc
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("queries", "key_heads", "size", "backend"),
+    [(1, 16, 72, "efficient"), (1, 16, 128, "flash"), (1, 1, 72, "flash"), (32, 16, 72, "flash")],
+)
+def test_decoding_avoids_tma_where_heads_share_cache_lines(queries, key_heads, size, backend):
+    cache = shaped(4, 4096, key_heads, size)
+    assert passes(shaped(4, queries, 16, size), cache, cache)[0].backend == backend
+
+
 @pytest.mark.half_slow
 @pytest.mark.kernel
 @pytest.mark.parametrize(

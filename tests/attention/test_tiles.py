@@ -132,7 +132,7 @@ def test_split_keys_count_a_sink_once():
 @pytest.mark.sanitize
 @pytest.mark.parametrize("splits", [2, 13, 70])
 def test_any_number_of_splits_combines(splits):
-    """Each has its own width of slice. Of the 70, some are empty, and a warp loads them in turns."""
+    """Each has its own width of slice. Of the 70 some are empty, and a warp needs two turns."""
     inputs = inputs_of(jnp.bfloat16, queries=3, keys=1100, heads=2, key_heads=1, size=72)
     inputs["query"] *= 8  # The splits' sums then differ by orders of magnitude.
     choose = forward_tiles.choose
@@ -141,6 +141,16 @@ def test_any_number_of_splits_combines(splits):
         patched(forward_tiles, "choose", lambda call: choose(call)._replace(splits=splits)),
     ):
         check_contract("efficient", inputs, {"key_value_seq_lengths": np.array([1100, 500])})
+
+
+@kernels
+@pytest.mark.half_slow
+@pytest.mark.sanitize
+@pytest.mark.parametrize("lengths", [None, np.array([700, 0, 333])], ids=["whole", "ragged"])
+def test_decoding_with_heads_that_share_cache_lines(backend, lengths):
+    inputs = inputs_of(jnp.bfloat16, 3, queries=2, keys=700, heads=10, key_heads=5, size=40)
+    with only(forward_tiles, warps=1):
+        check_contract(backend, inputs, {"key_value_seq_lengths": lengths})
 
 
 @pytest.mark.parametrize("length", [16, 49, 77])

@@ -36,14 +36,14 @@ struct Positions {
 };
 
 // A block's THREADS start copying the features from `feature` on. Padding becomes zeros.
-template <int THREADS>
+template <int THREADS, bool WHOLE_LINES = false>
 struct CopyByThreads {
   int feature = 0;
 
   template <class Tile, class Element>
   DEVICE void operator()(Tile& tile, const Positions<Element>& from, PositionRange range) const {
     const i64 first = from.start(range.batch, range.head, range.first) + feature;
-    tile.template load<THREADS>(from.array, from.size - feature, [&](int row) {
+    tile.template load<THREADS, WHOLE_LINES>(from.array, from.size - feature, [&](int row) {
       return RowInArray{first + row * from.position_stride, row < range.length - range.first};
     });
   }

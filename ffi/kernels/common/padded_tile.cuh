@@ -22,15 +22,16 @@ struct alignas(16) PaddedTile {
   }
 
   // The block starts copying. `locate(row)` gives a RowInArray. Absent rows, and what lies past
-  // `columns`, become zeros.
-  template <int THREADS, class Locate>
+  // `columns`, become zeros. WHOLE_LINES is for rows whose cache lines hold what other blocks will
+  // soon read: memory serves one request for a line faster than several for its parts.
+  template <int THREADS, bool WHOLE_LINES = false, class Locate>
   DEVICE void load(Global<Element> source, int columns, Locate locate) {
     for_own_rows<THREADS>([&](int row, int first) {
       const RowInArray from = locate(row);
       const Cursor cursor(source, from.start + first);
       for_own_columns(first, [&](int step) {
-        copy_chunk<16, kThroughL1<THREADS>>(address(row, first + step), cursor.ahead(step),
-                                            from.present && first + step < columns);
+        copy_chunk<16, kThroughL1<THREADS>, WHOLE_LINES>(
+            address(row, first + step), cursor.ahead(step), from.present && first + step < columns);
       });
     });
   }

@@ -40,10 +40,16 @@ DEVICE void load_matrices(u32* words, u32 address) {
 
 // Starts copying 16 or 4 bytes to shared memory. If they are not `present`, nothing is read and
 // zeros arrive. Copies complete in groups, which belong to the thread that issued them.
-// The L1 cache keeps them if they are REUSED, and always keeps 4.
-template <int BYTES, bool REUSED = false, class T>
+// The L1 cache keeps them if they are REUSED, and always keeps 4. With WHOLE_LINE, the L2 cache
+// also fetches the rest of their line of 128 bytes.
+template <int BYTES, bool REUSED = false, bool WHOLE_LINE = false, class T>
 DEVICE void copy_chunk(u32 destination, Cursor<T> source, bool present) {
-  if constexpr (BYTES == 16 && !REUSED) {
+  if constexpr (WHOLE_LINE) {
+    static_assert(REUSED);
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(destination),
+                 "l"(source.address()), "n"(BYTES), "r"(present ? BYTES : 0)
+                 : "memory");
+  } else if constexpr (BYTES == 16 && !REUSED) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination),
                  "l"(source.address()), "r"(present ? 16 : 0)
                  : "memory");

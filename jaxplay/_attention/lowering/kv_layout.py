@@ -1,9 +1,24 @@
 """Where keys and values lie in memory: the `KvLoader` of ffi/kernels/attention/kv_loader.cuh."""
 
 import dataclasses
+import math
 
 from jaxplay._attention.lowering import positions
+from jaxplay._attention.operands import Operands
+from jaxplay._attention.spec import Spec
 from jaxplay._runtime.arguments import Buffer, Struct
+
+LINE_BYTES = 128  # Of the L1 and L2 caches.
+
+
+def streams_shared_lines(x: Operands, spec: Spec) -> bool:
+    """Whether a call reads a long, unpaged cache once, and its heads share cache lines."""
+    if "page_table" in x or spec.heads_first:
+        return False
+    sizes = x.sizes
+    rows = (size * x.key.dtype.itemsize for size in (sizes.head_size, sizes.value_size))
+    shares_lines = sizes.key_heads > 1 and any(row % LINE_BYTES for row in rows)
+    return shares_lines and sizes.queries * sizes.group <= 64 and sizes.keys > 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +27,12 @@ class KvLayout:
 
     key: Buffer
     value: Buffer
+
+    @property
+    def lines(self) -> float:
+        """The cache lines that one head's key and value touch, on average over the heads."""
+        rows = (each.shape[-1] * each.dtype.itemsize for each in (self.key, self.value))
+        return sum(1 + (row - math.gcd(row, LINE_BYTES)) / LINE_BYTES for row in rows)
 
     def by_address(self) -> Struct:
         return {"key": positions.by_address(self.key), "value": positions.by_address(self.value)}

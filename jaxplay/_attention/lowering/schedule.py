@@ -13,11 +13,18 @@ def _section_bytes(call: Call) -> int:
 
 
 def schedule(
-    call: Call, heads: int, tiles_per_head: int, head_bytes: int, counter: Buffer | None = None
+    call: Call,
+    heads: int,
+    tiles_per_head: int,
+    head_bytes: int,
+    counter: Buffer | None = None,
+    *,
+    side_by_side: bool = False,
 ) -> Struct:
     """Tiles of unequal cost go longest first. With a counter, blocks take them as they fall free.
 
-    `head_bytes` is what the tiles of one head all read, and should find in the L2 cache.
+    `head_bytes` is what the tiles of one head all read, and should find in the L2 cache. With
+    `side_by_side`, the heads of an example pass over the same keys together.
     """
     all_heads = call.sizes.batch * heads
     section, least_in_last = 1, 1
@@ -29,6 +36,8 @@ def schedule(
         # earlier sections they start apart, and overfilling the L2 cache costs more than the wait.
         if all_heads > least_in_last:
             least_in_last = min(least_in_last, max(1, 2 * _section_bytes(call) // head_bytes))
+    if side_by_side:
+        section = max(section, heads)
     last = max(all_heads - least_in_last, 0) // section
     batch_inner = _shares_large_bias(call)
     return {

@@ -248,7 +248,7 @@ void load_matrices(u32* words, u32 address) {
   emulator::LoadMatrices(words, address, TRANSPOSE);
 }
 
-template <int BYTES, bool REUSED = false, class T>
+template <int BYTES, bool REUSED = false, bool WHOLE_LINE = false, class T>
 void copy_chunk(u32 destination, Cursor<T> source, bool present) {
   emulator::CopyChunk(destination, present ? source.template checked<Vector<u8, BYTES>>() : nullptr,
                       BYTES);

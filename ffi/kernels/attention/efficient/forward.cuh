@@ -27,6 +27,7 @@ struct EfficientForward {
   static constexpr int kThreads = kWarp * Config::warps * Config::value_warps;
   static constexpr int kResidentBlocks = Config::resident_blocks;
   using Copies = TileCopies<Element, Config::exact, kThreads>;
+  using CopyKv = CopyByThreads<kThreads, Config::whole_lines>;
   static constexpr int kBlocks = Config::row_blocks;  // Of 16 rows, in each warp.
   static constexpr int kKeys = Config::keys, kRows = 16 * kBlocks * Config::warps;
   static constexpr bool kLatent = Config::latent, kNarrow = sizeof(Stored) == 1;
@@ -89,14 +90,13 @@ struct EfficientForward {
       return Patch<Config>{problem, batch, head, query, 16 * (first_block + block), column};
     };
     auto load_keys = [&](int first, int stage) {
-      arguments.kv.load_keys(shared.keys[stage], steps.keys(batch, key_head, first),
-                             CopyByThreads<kThreads>{});
+      arguments.kv.load_keys(shared.keys[stage], steps.keys(batch, key_head, first), CopyKv{});
       commit_copies();
     };
     auto load_values = [&](int first) {
       if constexpr (!kLatent) {
         arguments.kv.load_values(shared.values, steps.keys(batch, key_head, first),
-                                 CopyByThreads<kThreads>{feature});
+                                 CopyKv{feature});
         commit_copies();
       }
     };

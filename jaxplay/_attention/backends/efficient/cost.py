@@ -6,6 +6,7 @@ H100. Other chips have less of everything, in proportions that should be near en
 
 import dataclasses
 
+from jaxplay._attention.lowering.kv_layout import LINE_BYTES
 from jaxplay._attention.lowering.occupancy import Loads
 from jaxplay._runtime.device import Device
 from jaxplay._runtime.integers import ceil_div, round_up
@@ -21,6 +22,9 @@ _RESERVED_BYTES = 1024  # The shared memory that CUDA takes for each block.
 _PRODUCT = 6.5  # One mma.sync on its tensor core.
 _SHARED_BYTES_PER_CYCLE = 128
 _CACHE_BYTES_PER_CYCLE = 23
+_LEAST_L1_BYTES = 28 << 10  # What the most shared memory leaves of their common store.
+_L1_STEP_BYTES = 32 << 10  # The store is divided in such steps.
+_MEMORY_LATENCY = 1500  # Under load.
 _STEP_LATENCY = 1100  # Barriers, and what is left of the wait for loads.
 _TILE_LATENCY = 2800  # The first loads, which nothing in the block hides.
 
@@ -37,6 +41,7 @@ class Block:
     instructions: float  # Other than products and their loads.
     shared_traffic: float  # In bytes, as are the next two.
     cache_traffic: float
+    streamed_lines: float = 0  # Each waits for memory in the L1 cache, however little is used.
     # Once for the tile.
     memory_traffic: float
 
@@ -56,10 +61,16 @@ class Block:
         tile = _overlapped(_TILE_LATENCY, together * self.memory_traffic / MEMORY_BYTES_PER_CYCLE)
         # Spilling is the last resort, for the widest heads with many options.
         spilled = max(self.registers - _MOST_REGISTERS, 0)
-        loads = steps.times(self._step(together), tile).times(1 + spilled)
+        loads = steps.times(self._step(device, together), tile).times(1 + spilled)
         return loads.on_busiest_of(together * device.multiprocessors)
 
-    def _step(self, together: int) -> float:
+    def _l1_lines(self, device: Device) -> int:
+        """The L1 cache gets what is left when as many blocks as can are resident."""
+        spare = device.shared_bytes - self.resident(device) * (self.shared_bytes + _RESERVED_BYTES)
+        steps = (spare + _RESERVED_BYTES) // _L1_STEP_BYTES
+        return (_LEAST_L1_BYTES + steps * _L1_STEP_BYTES) // LINE_BYTES
+
+    def _step(self, device: Device, together: int) -> float:
         tensor, shared = self.products * _PRODUCT, self.shared_traffic / _SHARED_BYTES_PER_CYCLE
         # A warp waits for each of its results, though hardly for shared memory.
         one_warp = (1.35 * tensor + 2.5 * self.instructions + 0.25 * shared) / self.warps
@@ -73,6 +84,7 @@ class Block:
             crowding * tensor,
             together * shared,
             together * self.cache_traffic / _CACHE_BYTES_PER_CYCLE,
+            together * self.streamed_lines * _MEMORY_LATENCY / self._l1_lines(device),
         )
 
 

@@ -88,6 +88,11 @@ def _packed_heads(call: Call, rows: int) -> int:
     return min(counts, key=lambda n: sizes.group // n * ceil_div(sizes.queries, rows // n))
 
 
+def streams_through_l1(call: Call, tiles: ForwardTiles) -> bool:
+    """Only small blocks copy through the L1 cache: see padded_tile.cuh."""
+    return call.streams_shared_lines and tiles.warps * tiles.value_warps <= 2
+
+
 def block_of(call: Call, tiles: ForwardTiles) -> cost.Block:
     width, exact, costly = call.query.dtype.itemsize, call.is_exact, len(Options.of(call).costly)
     head, value = tiles.head_size * width, tiles.value_size * width  # In bytes.
@@ -111,5 +116,6 @@ def block_of(call: Call, tiles: ForwardTiles) -> cost.Block:
         + 12 * products * exact,
         shared_traffic=tiles.rows * head + (tiles.warps + 1 + 2 * rounds) * loaded,
         cache_traffic=min(tiles.keys, call.sizes.keys) * row,
+        streamed_lines=tiles.keys * call.kv.lines * streams_through_l1(call, tiles),
         memory_traffic=min(tiles.rows, call.sizes.queries * call.sizes.group) * (head + value),
     )

@@ -33,6 +33,7 @@ class ForwardConfig:
     tiles: forward_tiles.ForwardTiles
     exact: bool
     resident_blocks: int  # That the compiler must leave registers for.
+    whole_lines: bool  # Keys and values bring the rest of their cache lines into L2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,8 @@ class _FinishConfig:
 def forward_kernel(
     symbol: str, call: Call, options: Options, tiles: forward_tiles.ForwardTiles, block: cost.Block
 ) -> Kernel:
-    config = ForwardConfig(options, tiles, call.is_exact, block.resident(call.device))
+    whole_lines = forward_tiles.streams_through_l1(call, tiles)
+    config = ForwardConfig(options, tiles, call.is_exact, block.resident(call.device), whole_lines)
     header = "attention/efficient/forward.cuh"
     return Kernel(symbol, header, "EfficientForward", config, 32 * block.warps, block.shared_bytes)
 
@@ -77,7 +79,9 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
             "kv": call.kv.by_address(),
             "problem": problem(call, queries, tiles.keys, packed_heads=packed),
             "mode": {
-                "schedule": schedule(call, heads, tiles_per_head, head_bytes),
+                "schedule": schedule(
+                    call, heads, tiles_per_head, head_bytes, side_by_side=call.streams_shared_lines
+                ),
                 "split": results.struct,
                 "log_sum_exps": results.log_sum_exps,
                 "slices": fast_divmod(slices),

@@ -78,7 +78,14 @@ def launch_mainloop(
         persistent_blocks(call, all_tiles),
         {
             **launch_arguments(call, tiles, query, kv, mode.queries, packed),
-            "schedule": schedule(call, heads, tiles_per_head, head_bytes, counter),
+            "schedule": schedule(
+                call,
+                heads,
+                tiles_per_head,
+                head_bytes,
+                counter,
+                side_by_side=call.streams_shared_lines,
+            ),
             "log_sum_exps": log_sum_exps,
             "mode": mode.arguments,
         },
