@@ -61,6 +61,9 @@ class Transformation:
                 exact = run(case.plain, plain, _as_float64)
         for name in exact:
             assert got[name].dtype == theirs[name].dtype, name
+            with np.errstate(over="ignore"):  # A true value past the type's range is infinite.
+                rounded = exact[name].astype(got[name].dtype)
+            exact[name] = np.where(np.isinf(rounded), rounded.astype(np.float64), exact[name])
             # Where float16 overflows in the plain formula, its error sets no bound.
             theirs[name] = np.where(np.isfinite(theirs[name]), theirs[name], exact[name])
             if case.dtype == np.float32:  # Its sums err by more than one rounding.
