@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxplay._attention.backends import flash, math_chunks
 from jaxplay._attention.lowering import key_offset
-from jaxplay._attention.lowering.kv_layout import streams_shared_lines
+from jaxplay._attention.lowering.kv_layout import LINE_BYTES, streams_adjacent_heads
 from jaxplay._attention.operands import Operands
 from jaxplay._attention.paged.operands import typical_queries
 from jaxplay._attention.spec import Policy, Spec
@@ -35,11 +35,10 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
         yield "efficient", "its small tiles fit so short a sequence"
     if which == Pass.FORWARD and _reads_short_rows(x, x.sizes.queries):
         yield "efficient", _SHORT_ROWS
-    fits_one_warp = x.sizes.queries * x.sizes.group <= 16
-    if which == Pass.FORWARD and fits_one_warp and streams_shared_lines(x, spec):
+    if which == Pass.FORWARD and _streams_awkward_rows(x, spec):
         yield (
             "efficient",
-            "few queries mostly wait for keys, and TMA is slow on parts of cache lines",
+            "few queries mostly wait for keys, and TMA is slow on rows of this length",
         )
 
 
@@ -69,6 +68,15 @@ def _reads_short_rows(x: Operands, queries: int) -> bool:
     """TMA takes as long for a short row as for a whole panel, which has 64 features."""
     sizes = x.sizes
     return queries * sizes.group <= 64 and sizes.head_size + sizes.value_size <= 96
+
+
+def _streams_awkward_rows(x: Operands, spec: Spec) -> bool:
+    """Among other heads' rows, TMA is fast only on a row of two or more whole cache lines."""
+    sizes = x.sizes
+    rows = (size * x.key.dtype.itemsize for size in (sizes.head_size, sizes.value_size))
+    suits_tma = all(row > LINE_BYTES and row % LINE_BYTES == 0 for row in rows)
+    fits_one_warp = sizes.queries * sizes.group <= 16
+    return fits_one_warp and not suits_tma and streams_adjacent_heads(x, spec)
 
 
 def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:

@@ -59,9 +59,16 @@ def test_the_choice_follows_the_shape(shape, dtype, options, backends):
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
     ("queries", "key_heads", "size", "backend"),
-    [(1, 16, 72, "efficient"), (1, 16, 128, "flash"), (1, 1, 72, "flash"), (32, 16, 72, "flash")],
+    [
+        (1, 16, 72, "efficient"),
+        (1, 4, 64, "efficient"),
+        (1, 16, 128, "flash"),
+        (1, 16, 192, "flash"),
+        (1, 1, 72, "flash"),
+        (32, 16, 72, "flash"),
+    ],
 )
-def test_decoding_avoids_tma_where_heads_share_cache_lines(queries, key_heads, size, backend):
+def test_decoding_takes_tma_for_rows_of_several_whole_lines(queries, key_heads, size, backend):
     cache = shaped(4, 4096, key_heads, size)
     assert passes(shaped(4, queries, 16, size), cache, cache)[0].backend == backend
 

@@ -147,8 +147,9 @@ def test_any_number_of_splits_combines(splits):
 @pytest.mark.half_slow
 @pytest.mark.sanitize
 @pytest.mark.parametrize("lengths", [None, np.array([700, 0, 333])], ids=["whole", "ragged"])
-def test_decoding_with_heads_that_share_cache_lines(backend, lengths):
-    inputs = inputs_of(jnp.bfloat16, 3, queries=2, keys=700, heads=10, key_heads=5, size=40)
+@pytest.mark.parametrize("size", [40, 64])
+def test_decoding_with_heads_side_by_side(backend, lengths, size):
+    inputs = inputs_of(jnp.bfloat16, 3, queries=2, keys=700, heads=10, key_heads=5, size=size)
     with only(forward_tiles, warps=1):
         check_contract(backend, inputs, {"key_value_seq_lengths": lengths})
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxplay._attention.lowering import bias
-from jaxplay._attention.lowering.kv_layout import KvLayout, streams_shared_lines
+from jaxplay._attention.lowering.kv_layout import KvLayout, streams_adjacent_heads
 from jaxplay._attention.lowering.mods.kernel import KernelMods
 from jaxplay._attention.operands import Operands, Sizes
 from jaxplay._attention.spec import Policy, Spec
@@ -46,7 +46,7 @@ class Call:
         self._order = (*self._residual_order, first + 2) if spec.heads_first else None
         self.query = self.positions(x.query)
         self.kv = KvLayout(self.positions(x.key), self.positions(x.value))
-        self.streams_shared_lines = streams_shared_lines(x, spec)
+        self.streams_adjacent_heads = streams_adjacent_heads(x, spec)
         self.bias = bias.for_kernels(x["bias"]) if "bias" in x else None
 
     def positions(self, array: jax.Array) -> Buffer:

@@ -11,14 +11,12 @@ from jaxplay._runtime.arguments import Buffer, Struct
 LINE_BYTES = 128  # Of the L1 and L2 caches.
 
 
-def streams_shared_lines(x: Operands, spec: Spec) -> bool:
-    """Whether a call reads a long, unpaged cache once, and its heads share cache lines."""
+def streams_adjacent_heads(x: Operands, spec: Spec) -> bool:
+    """Whether a call reads a long, unpaged cache once, in which its heads' rows are neighbours."""
     if "page_table" in x or spec.heads_first:
         return False
     sizes = x.sizes
-    rows = (size * x.key.dtype.itemsize for size in (sizes.head_size, sizes.value_size))
-    shares_lines = sizes.key_heads > 1 and any(row % LINE_BYTES for row in rows)
-    return shares_lines and sizes.queries * sizes.group <= 64 and sizes.keys > 128
+    return sizes.key_heads > 1 and sizes.queries * sizes.group <= 64 and sizes.keys > 128
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,7 +90,7 @@ def _packed_heads(call: Call, rows: int) -> int:
 
 def streams_through_l1(call: Call, tiles: ForwardTiles) -> bool:
     """Only small blocks copy through the L1 cache: see padded_tile.cuh."""
-    return call.streams_shared_lines and tiles.warps * tiles.value_warps <= 2
+    return call.streams_adjacent_heads and tiles.warps * tiles.value_warps <= 2
 
 
 def block_of(call: Call, tiles: ForwardTiles) -> cost.Block:

@@ -80,7 +80,11 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
             "problem": problem(call, queries, tiles.keys, packed_heads=packed),
             "mode": {
                 "schedule": schedule(
-                    call, heads, tiles_per_head, head_bytes, side_by_side=call.streams_shared_lines
+                    call,
+                    heads,
+                    tiles_per_head,
+                    head_bytes,
+                    side_by_side=call.streams_adjacent_heads,
                 ),
                 "split": results.struct,
                 "log_sum_exps": results.log_sum_exps,

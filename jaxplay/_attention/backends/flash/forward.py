@@ -84,7 +84,7 @@ def launch_mainloop(
                 tiles_per_head,
                 head_bytes,
                 counter,
-                side_by_side=call.streams_shared_lines,
+                side_by_side=call.streams_adjacent_heads,
             ),
             "log_sum_exps": log_sum_exps,
             "mode": mode.arguments,
