@@ -28,13 +28,13 @@ def parts(seed: int) -> dict[str, Part]:
     drawn = f"benchmarks.drawn --seed {seed} --jobs 14 --operation"
     return {
         "attention": Part("benchmarks --closest --jobs 14 --operation attention", _UNTUNED),
-        "conv": Part("benchmarks --closest --jobs 14 --operation conv", _TUNED),
         "attention-drawn": Part(f"{drawn} attention", _UNTUNED),
-        "conv-drawn": Part(f"{drawn} conv", _TUNED),
-        "steps": Part("benchmarks.steps", _TUNED),
         "serving": Part("benchmarks.serving", _UNTUNED),
         "derivatives": Part("benchmarks.derivatives", _UNTUNED),
         "ring": Part("benchmarks.ring", _UNTUNED),
+        "conv": Part("benchmarks --closest --jobs 14 --operation conv", _TUNED),
+        "steps": Part("benchmarks.steps", _TUNED),
+        "conv-drawn": Part(f"{drawn} conv", _TUNED),
         "precision": Part("benchmarks.precision", _TUNED),
         "cliffs": Part("benchmarks.cliffs", _TUNED),
     }
@@ -48,7 +48,7 @@ def succeeds(part: Part, output: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.record", description=__doc__)
-    parser.add_argument("--seed", type=int, default=47, help="of the drawn shapes")
+    parser.add_argument("--seed", type=int, default=53, help="of the drawn shapes")
     parser.add_argument(
         "--only",
         nargs="+",
