@@ -13,7 +13,6 @@ _PANEL_ROW_BYTES = 128
 _STAGING_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES  # One panel for each of eight warps.
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 8
-_MAX_HELD_STAGES = 6
 
 
 class GemmShape(NamedTuple):
@@ -109,7 +108,7 @@ def gemm_layout(
     stages = min(stages, (room - _STAGING_PANEL_BYTES) // stage_bytes)
     panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
     room -= panels * _STAGING_PANEL_BYTES
-    stages = min(_MAX_HELD_STAGES if held_steps else _MAX_STAGES, room // stage_bytes)
+    stages = min(_MAX_STAGES, room // stage_bytes)
     if held_steps:
         held_steps += (room - stages * stage_bytes) // step_bytes
     return GemmTiles(blocks, channels, stages, panels, held_steps)
