@@ -105,12 +105,13 @@ def test_batch_heads_and_length_do_not_make_a_new_kernel():
     assert first == second
 
 
-def test_a_growing_cache_needs_no_kernel_but_those_of_decoding():
+@pytest.mark.parametrize(("size", "forward"), [(64, "EfficientForward"), (128, "FlashDecode")])
+def test_a_growing_cache_needs_two_variants_of_one_decoding_kernel(size, forward):
     def decode(k):
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
-    kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, 64)) for n in range(5, 12)))
-    assert sorted(kernel.template for kernel in kernels) == ["Combine", "FlashDecode"]
+    kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, size)) for n in range(5, 12)))
+    assert sorted(kernel.template for kernel in kernels) == ["Combine", forward, forward]
 
 
 def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():

@@ -1,5 +1,7 @@
 """Picks the tiles of `efficient`'s forward: of those that fit, the fastest by `cost.py`."""
 
+import collections
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from jaxplay._attention.lowering.options import Options
 from jaxplay._runtime.integers import ceil_div, divisors, even_share, round_up
 
 _MOST_PARTIAL_BYTES = 48 << 20  # Of the splits' outputs.
+_CACHE_LENGTHS = (512, 4096, 32768)  # Short, middling and long.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,19 @@ class Forward(NamedTuple):
 
 
 def choose(call: Call) -> Forward:
-    return min(candidates(call), key=lambda each: each.cycles)
+    """As a cache grows, each change of tiles costs a compile, so it must gain a tenth."""
+    usual = _best_over_cache_lengths(call) if call.streams_adjacent_heads else None
+    return min(candidates(call), key=lambda each: each.cycles * (0.9 if each.tiles == usual else 1))
+
+
+def _best_over_cache_lengths(call: Call) -> ForwardTiles:
+    costs: dict[ForwardTiles, float] = collections.defaultdict(lambda: 1)
+    for keys in _CACHE_LENGTHS:
+        resized = copy.copy(call)
+        resized.sizes = dataclasses.replace(call.sizes, keys=keys)
+        for tiles, splits in itertools.groupby(candidates(resized), key=lambda each: each.tiles):
+            costs[tiles] *= min(each.cycles for each in splits)
+    return min(costs, key=costs.__getitem__)
 
 
 def candidates(call: Call) -> Iterator[Forward]:
