@@ -40,7 +40,10 @@ def only(module, **fields):
     every = module.candidates
 
     def matching(call):
-        return (each for each in every(call) if fields.items() <= vars(each.tiles).items())
+        found = [each for each in every(call) if fields.items() <= vars(each.tiles).items()]
+        if not found and call.device.compute_capability < (9, 0):
+            pytest.skip("these tiles need more shared memory than this chip has")
+        return found
 
     return patched(module, "candidates", matching)
 
