@@ -23,17 +23,18 @@ def _segment_ids(case: Conv) -> np.ndarray:
     return (starts < case.segments / case.size[0]).cumsum(1, dtype=np.int32)
 
 
-def jaxplay_conv(case: Conv) -> Function:
+def jaxplay_conv(case: Conv, implementation: str | None = None) -> Function:
     options = {"stride": case.stride, "dilation": case.dilation, "groups": case.groups}
     options |= {"padding": case.padding, "padding_mode": case.padding_mode}
     activation = case.activation and getattr(jax.nn, case.activation)
+    common = {"activation": activation, "implementation": implementation}
 
     def layer(x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         if case.segments:
             ids = jax.lax.optimization_barrier(_segment_ids(case))  # As if it were an argument.
-            return jaxplay.causal_conv1d(x, w[:, 0], bias, activation=activation, segment_ids=ids)
+            return jaxplay.causal_conv1d(x, w[:, 0], bias, segment_ids=ids, **common)
         residual = x if case.residual else None
-        return jaxplay.conv(x, w, bias, activation=activation, residual=residual, **options)
+        return jaxplay.conv(x, w, bias, residual=residual, **common, **options)
 
     return layer
 

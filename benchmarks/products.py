@@ -100,7 +100,7 @@ def _implementation(name: str, case: Conv) -> conv.Function | None:
     """None for a back end that cannot run the case, or has no hope on it."""
     if name in conv.IMPLEMENTATIONS:
         return conv.IMPLEMENTATIONS[name](case)
-    function = functools.partial(conv.jaxplay_conv(case), implementation=name)
+    function = conv.jaxplay_conv(case, name)
     try:
         jax.eval_shape(function, *(jax.ShapeDtypeStruct(s, case.dtype) for s in case.shapes))
     except jaxplay.BackendUnavailableError:

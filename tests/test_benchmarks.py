@@ -101,9 +101,10 @@ def test_automatic_choice_is_timed_wherever_it_hands_a_product_to_xla():
 
 
 def test_each_product_is_timed():
-    ((_, times),) = products.measure_products([CONV], ["jaxplay-auto", "lax.conv"], rounds=1)
-    assert {product: len(each) for product, each in times.items()} == dict.fromkeys(
-        ["output", "input", "filter"], 2
+    names = ["jaxplay-auto", "xla", "lax.conv"]  # The second is a back end, which is forced.
+    ((_, times),) = products.measure_products([CONV], names, rounds=1)
+    assert {product: list(each) for product, each in times.items()} == dict.fromkeys(
+        ["output", "input", "filter"], names
     )
 
 
