@@ -125,6 +125,17 @@ def test_many_short_tiles_load_two_ahead(size, keys, causal):
         check_contract("flash", inputs, options)
 
 
+@pytest.mark.slow
+@pytest.mark.sanitize
+def test_wide_heads_on_short_tiles_take_narrow_steps_and_load_one_ahead():
+    inputs = inputs_of(jnp.bfloat16, queries=T, keys=S, size=160)
+    options = {"is_causal": True, "query_offset": 0}
+    with with_multiprocessors(2):
+        (config,) = variants(inputs, options | {"implementation": "flash"}, "FlashForward")
+        assert (config.tiles.keys, config.tiles.query_stages) == (64, 2)
+        check_contract("flash", inputs, options)
+
+
 def test_split_keys_count_a_sink_once():
     more, options = OPTIONS["everything"]
     choose = forward_tiles.choose

@@ -18,6 +18,7 @@ _BACKWARD_MESSAGE_BYTES = 512  # With more, heads of 128 would lose their third 
 _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider tile's padding costs.
 _SHORT_TILE_STEPS = 2  # A tile this short ends before the next queries can arrive.
 _MOST_MEAN_STEPS = 5  # Under a causal mask the first tiles are short. Past this, they are too few.
+_STEPS_THAT_HIDE_A_DRAIN = 12  # Of 128 keys, on average.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +125,8 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         if call.sizes.keys <= 128 and _has_many_short_tiles(call) and not costly:
             yield ForwardTiles(warpgroups=2, keys=48, stages=2, query_stages=3)
         yield ForwardTiles(warpgroups=2, keys=96, stages=2, query_stages=2)
+        if _would_often_drain(call):
+            yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=2)
         yield ForwardTiles(warpgroups=2, keys=96 if costly else 112, stages=2, query_stages=1)
         yield ForwardTiles(warpgroups=2, keys=64, stages=2, query_stages=1)
     else:
@@ -140,6 +143,13 @@ def _has_many_short_tiles(call: Call) -> bool:
     steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
     is_short = steps.least <= _SHORT_TILE_STEPS and steps.mean <= _MOST_MEAN_STEPS
     return is_short and steps.tiles > 2 * call.device.multiprocessors
+
+
+def _would_often_drain(call: Call) -> bool:
+    """With one stage of queries, a block rests between its tiles. If they are short, a second stage
+    gains more than wider steps would."""
+    steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
+    return steps.mean < _STEPS_THAT_HIDE_A_DRAIN and steps.tiles > call.device.multiprocessors
 
 
 def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
