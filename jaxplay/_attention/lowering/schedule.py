@@ -6,6 +6,8 @@ from jaxplay._attention.lowering.call import Call
 from jaxplay._runtime.arguments import Buffer, Struct, fast_divmod
 from jaxplay._runtime.integers import ceil_div, even_share
 
+_FEW_TILES = 8  # A head with no more spends much of its time waiting for memory.
+
 
 def _section_bytes(call: Call) -> int:
     """Half of the L2 cache, which has at most 6 MB on 8.6 and 8.7, and about 50 elsewhere."""
@@ -29,7 +31,12 @@ def schedule(
     all_heads = call.sizes.batch * heads
     section, least_in_last = 1, 1
     if call.is_masked or counter is not None:
-        section = even_share(all_heads, max(1, _section_bytes(call) // head_bytes))
+        most = _section_bytes(call) // head_bytes
+        if tiles_per_head <= _FEW_TILES:
+            # A head's first tile fetches what its others find in the L2 cache. Within half a wave
+            # they run together, so memory and the tensor cores are busy at once and not in turns.
+            most = min(most, call.device.multiprocessors // 2 // tiles_per_head)
+        section = even_share(all_heads, max(1, most))
         # A long tile that starts in the last wave would finish alone.
         least_in_last = ceil_div(2 * call.device.multiprocessors, tiles_per_head)
         # Tiles that start together pass through their head in step, and share each load. After

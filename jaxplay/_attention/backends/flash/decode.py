@@ -3,7 +3,7 @@
 import jax
 
 from jaxplay._attention.backends.flash.forward import TARGET, Mode, launch_mainloop
-from jaxplay._attention.backends.flash.tiles import decode_tiles
+from jaxplay._attention.backends.flash.tiles import ForwardTiles, decode_tiles
 from jaxplay._attention.lowering import occupancy
 from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.split_kv import SplitOutput
@@ -13,6 +13,9 @@ from jaxplay._runtime.integers import ceil_div, divisors
 _TILE_COST = 0.5  # Its prologue and epilogue.
 _COMBINE_COST = 2  # Launching the combine kernel.
 _SPLIT_COST = 1 / 32  # Reading one more split there.
+
+_PARTIAL_ROW_KEYS = 6  # To write a row of a split and read it back takes as long as so many keys.
+_SATURATING_SHARE = 0.875  # So many of the GPU's blocks draw all of its memory's bandwidth.
 
 
 def is_decoding(call: Call) -> bool:
@@ -29,7 +32,7 @@ def decode(call: Call) -> list[jax.Array]:
     packed = max(divisors(sizes.group, tiles.rows))
     queries = min(tiles.rows // packed, sizes.queries)
     row_tiles = sizes.batch * sizes.heads // packed * ceil_div(sizes.queries, queries)
-    splits = _key_splits(call, row_tiles, steps=ceil_div(sizes.keys, tiles.keys))
+    splits = _key_splits(call, tiles, row_tiles, rows=queries * packed)
     results = SplitOutput(call, splits)
     mode = Mode(
         "jaxplay_flash_attention_decode",
@@ -45,13 +48,21 @@ def decode(call: Call) -> list[jax.Array]:
     return call.plan.call(TARGET, results.output, *results.log_sum_exps.values())
 
 
-def _key_splits(call: Call, tiles: int, steps: int) -> int:
+def _key_splits(call: Call, tiles: ForwardTiles, row_tiles: int, rows: int) -> int:
     """The number of splits for each tile with which the busiest block finishes soonest."""
-    blocks = call.device.multiprocessors
+    sizes, blocks = call.sizes, call.device.multiprocessors
+    steps = ceil_div(sizes.keys, tiles.keys)
+    # Tiles that read the same keys share them in the L2 cache.
+    saturating = _SATURATING_SHARE * blocks * row_tiles / (sizes.batch * sizes.key_heads)
+    value_share = 2 * sizes.value_size / (sizes.head_size + sizes.value_size)
+    partial = _PARTIAL_ROW_KEYS * rows * value_share / tiles.keys
 
     def cost(splits: int) -> float:
-        waves = ceil_div(tiles * splits, blocks)
-        combining = (_COMBINE_COST if splits > 1 else 0) + splits * _SPLIT_COST
-        return waves * (ceil_div(steps, splits) + _TILE_COST) + combining
+        full_waves, rest = divmod(row_tiles * splits, blocks)
+        waves = full_waves * max(1, blocks / saturating) + max(rest > 0, rest / saturating)
+        if splits == 1:
+            return waves * (steps + _TILE_COST)
+        combining = _COMBINE_COST + splits * _SPLIT_COST
+        return waves * (ceil_div(steps, splits) + _TILE_COST + partial) + combining
 
     return min(range(1, min(steps, blocks) + 1), key=cost)
