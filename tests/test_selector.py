@@ -119,6 +119,42 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
 
 
 @pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "backends"),
+    [
+        ((19, 202, 202, 32), (3, 3, 32, 80), 1, ["implicit_gemm", "direct", "implicit_gemm"]),
+        ((8, 512, 512, 24), (3, 3, 24, 24), 2, ["implicit_gemm", "direct", "direct"]),
+        ((8, 512, 512, 26), (3, 3, 26, 26), 2, ["direct", "direct", "direct"]),
+        ((16, 256, 256, 16), (3, 3, 16, 16), 1, ["direct", "direct", "direct"]),
+        ((8, 128, 128, 40), (3, 3, 40, 80), 1, ["xla", "implicit_gemm", "implicit_gemm"]),
+        ((8, 19, 19, 256), (5, 5, 256, 256), 2, ["xla", "xla", "implicit_gemm"]),
+        ((64, 28, 28, 128), (3, 3, 32, 128), 1, ["xla", "xla", "direct"]),
+        ((4, 256, 256, 1), (7, 7, 1, 128), 1, ["direct", "xla", "direct"]),
+        ((32, 8192, 72), (1, 72, 144), 1, ["xla", "xla", "xla"]),
+    ],
+    ids=[
+        "a full panel is read",
+        "a stride",
+        "rows that TMA cannot load",
+        "few channels",
+        "empty tiles",
+        "a long sum",
+        "groups of 32",
+        "one channel",
+        "pointwise",
+    ],
+)
+def test_automatic_choice_in_float32(hopper, x, w, stride, backends):
+    options = {"stride": stride, "padding": "SAME", "groups": x[-1] // w[-2]}
+    step = training(lambda *a: jaxplay.conv(*a, **options))
+    with recording():
+        calls = kernel_calls(lower_for_cuda(step, *(shaped(*s, dtype="float32") for s in (x, w))))
+    kinds = {"implicit_gemm": "conv", "direct": "direct_conv"}
+    products = zip(backends, ["fwd", "input_grad", "filter_grad"])
+    assert calls == sorted(f"jaxplay_{kinds[b]}_{name}" for b, name in products if b != "xla")
+
+
+@pytest.mark.nvrtc
 def test_params_take_tracers(hopper):
     answers = []
     jax.eval_shape(

@@ -3,15 +3,15 @@
 import math
 from typing import NamedTuple
 
-from jaxplay._conv import limits, transposed
+from jaxplay._conv import left_to_xla, limits, transposed
 from jaxplay._conv.backends import direct, fft, xla
 from jaxplay._conv.backends.direct import folding, wgmma_halo
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.integers import round_up
 
 _LONG_FILTER_TAPS = 128
-_LONG_SUM_TERMS = 384
-_LARGE_MULTIPLY_ADDS = 5e9  # Below this, XLA's extra launches cost more than its kernels gain.
+_MMA_SYNC_COST = 1.2  # Of a product, over the same on wgmma.
+_HALO_PRODUCTS_PER_BYTE = 192  # `direct`'s tensor cores rest for so many while it moves a byte.
 
 
 class Ranking(NamedTuple):
@@ -28,7 +28,8 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
     if limits.prefers_true_float32(problem, policy) and direct.uses_tensor_cores(problem, policy):
         return Ranking(("xla", "direct", "implicit_gemm", "fft"), "TF32 would ruin a stencil")
     dense = _fills_gemm_tiles(problem) and not _suits_wgmma_halo(problem, policy)
-    own, other = ("implicit_gemm", "direct") if dense else ("direct", "implicit_gemm")
+    prefers_gemm = dense or _gemm_outruns_halo(problem, policy)
+    own, other = ("implicit_gemm", "direct") if prefers_gemm else ("direct", "implicit_gemm")
     if any(math.prod(problem.shape(role)) >= 2**31 for role in Role):
         return Ranking((own, other, "xla", "fft"), "XLA is slow past 2^31 elements")
     # For a wider result, XLA widens the operands. It gives an epilogue or a pad a pass of its own.
@@ -37,10 +38,10 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
         plain
         and not call.is_fused
         and call.padding_mode == "zeros"
-        and (kind := _left_to_xla(problem, dense))
+        and (kind := left_to_xla.kind(problem, dense))
     ):
         return Ranking(("xla", own, other, "fft"), f"it measured faster on {kind}")
-    reason = "a group has many channels" if dense else "a group has few channels"
+    reason = "a group has many channels" if prefers_gemm else "a group has few channels"
     return Ranking((own, "xla", other, "fft"), reason)
 
 
@@ -53,10 +54,22 @@ def _fills_gemm_tiles(problem: Problem) -> bool:
     return fewer >= 48 or (fewer >= 16 and more >= 128) or (of_filter and fewer >= 32 and more > 64)
 
 
-def _gemm_fill(problem: Problem) -> float:
-    """The share of `implicit_gemm`'s panels that holds channels."""
-    read, written = folding.group_channels(problem)
-    return read / round_up(read, 128 // problem.dtype.itemsize) * written / round_up(written, 64)
+def _gemm_outruns_halo(problem: Problem, policy: Policy) -> bool:
+    """Whether wgmma on partly empty tiles beats `direct`'s mma.sync, which pads much less."""
+    (read, written), size = folding.group_channels(problem), problem.dtype.itemsize
+    pixels_read = math.prod(axis.stride for axis in problem.axes)
+    if problem.groups > 1 or problem.role == Role.FILTER or min(read, written) < 16:
+        return False
+    if problem.role == Role.INPUT and pixels_read > 1:  # `direct` does all its phases at once.
+        return False
+    if read * size % 16 or written * size % 16 or problem.padding_mode != "zeros":
+        return False  # TMA cannot take these as they are.
+    if policy.device is None or wgmma_halo.tiles.choose(problem, policy.device):
+        return False
+    # For each position, in products of a byte that is read with a channel that is written.
+    on_gemm = problem.taps * round_up(read * size, 128) * round_up(written, 64)
+    on_halo = problem.taps * round_up(read * size, 32) * round_up(written, 8) * _MMA_SYNC_COST
+    return on_gemm < on_halo + _HALO_PRODUCTS_PER_BYTE * (read * pixels_read + written) * size
 
 
 def _suits_wgmma_halo(problem: Problem, policy: Policy) -> bool:
@@ -67,50 +80,6 @@ def _suits_wgmma_halo(problem: Problem, policy: Policy) -> bool:
     # Every block loads the whole filter first, so each warpgroup should get a box.
     enough = 4 * policy.device.multiprocessors
     return tiling is not None and tiling.box_count >= enough and tiling.fill >= 0.6
-
-
-def _left_to_xla(problem: Problem, dense: bool) -> str | None:
-    rank, is_dilated = len(problem.axes), any(axis.dilation > 1 for axis in problem.axes)
-    is_large = problem.multiply_adds >= _LARGE_MULTIPLY_ADDS
-    # XLA transposes three spatial axes, and is slow on a dilated one.
-    suits_xla = rank == 2 or (rank == 1 and not is_dilated)
-    if suits_xla and dense and problem.groups == 1 and problem.role != Role.FILTER:
-        if min(problem.inputs, problem.outputs) < 48 and not is_dilated:
-            return "dense products that fill half a tile"
-        # A short sum waits for its stores, and the empty part of a tile costs it nothing.
-        is_long = problem.taps * folding.group_channels(problem)[0] >= _LONG_SUM_TERMS
-        if is_large and is_long and _gemm_fill(problem) < 0.8:
-            return "large products whose channels leave a fifth of the tiles empty"
-    if suits_xla and problem.groups == 1 and problem.taps == 1:
-        return _pointwise_left_to_xla(problem)
-    if rank != 2 or is_dilated:
-        return None
-    if problem.groups > 1:
-        tiny = problem.group_inputs == 1 and 25 < problem.taps <= 49 and problem.multiply_adds < 1e7
-        return "small depthwise filter gradients" if tiny and problem.role == Role.FILTER else None
-    stride = max(axis.stride for axis in problem.axes)
-    if problem.role == Role.INPUT and dense and stride > 1:
-        return "dense, strided input gradients"
-    if problem.role == Role.FILTER and stride > 8:
-        return "the filter gradient of large patches"
-    wide = problem.inputs * problem.outputs >= 512 * 512 and problem.dtype.itemsize == 4
-    if problem.role == Role.FILTER and wide and is_large:
-        return "large float32 filter gradients with this many channels"
-    return None
-
-
-def _pointwise_left_to_xla(problem: Problem) -> str | None:
-    inputs, outputs, of_filter = problem.inputs, problem.outputs, problem.role == Role.FILTER
-    if (inputs % 64 or outputs % 64) and (len(problem.axes) == 2 or not of_filter):
-        return "pointwise products whose channels fill no tile"
-    if of_filter or any(axis.stride > 1 for axis in problem.axes):
-        return None
-    # One tap makes a short sum, and `implicit_gemm`'s tensor cores rest during each epilogue. That
-    # shows once the product no longer waits for memory, and outlasts XLA's extra launches.
-    multiply_adds_per_element = inputs * outputs / (inputs + outputs)
-    if multiply_adds_per_element >= 128 and problem.multiply_adds >= 2 * _LARGE_MULTIPLY_ADDS:
-        return "large pointwise products with many channels"
-    return None
 
 
 def _suits_fft(problem: Problem, policy: Policy) -> bool:
