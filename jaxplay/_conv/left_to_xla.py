@@ -3,8 +3,8 @@
 import math
 
 from jaxplay._conv.backends.direct import folding
+from jaxplay._conv.backends.implicit_gemm.tiles import padded_products
 from jaxplay._conv.spec import Problem, Role
-from jaxplay._runtime.integers import round_up
 
 _LONG_SUM_TERMS = 384
 _LARGE_MULTIPLY_ADDS = 5e9  # Below this, XLA's extra launches cost more than its kernels gain.
@@ -39,7 +39,7 @@ def _stride(problem: Problem) -> int:
 def _gemm_fill(problem: Problem) -> float:
     """The share of `implicit_gemm`'s panels that holds channels."""
     read, written = folding.group_channels(problem)
-    return read / round_up(read, 128 // problem.dtype.itemsize) * written / round_up(written, 64)
+    return read * written / padded_products(read, written, problem.dtype.itemsize)
 
 
 def _grouped(problem: Problem) -> str | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxplay._conv import left_to_xla, limits, transposed
 from jaxplay._conv.backends import direct, fft, xla
 from jaxplay._conv.backends.direct import folding, wgmma_halo
+from jaxplay._conv.backends.implicit_gemm.tiles import padded_products
 from jaxplay._conv.spec import Policy, Problem, Role
 from jaxplay._runtime.integers import round_up
 
@@ -67,7 +68,7 @@ def _gemm_outruns_halo(problem: Problem, policy: Policy) -> bool:
     if policy.device is None or wgmma_halo.tiles.choose(problem, policy.device):
         return False
     # For each position, in products of a byte that is read with a channel that is written.
-    on_gemm = problem.taps * round_up(read * size, 128) * round_up(written, 64)
+    on_gemm = problem.taps * padded_products(read, written, size) * size
     on_halo = problem.taps * round_up(read * size, 32) * round_up(written, 8) * _MMA_SYNC_COST
     return on_gemm < on_halo + _HALO_PRODUCTS_PER_BYTE * (read * pixels_read + written) * size
 

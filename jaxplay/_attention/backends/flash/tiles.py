@@ -137,10 +137,15 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
         yield ForwardTiles(warpgroups=1, keys=32, stages=2, query_stages=1)
 
 
+def _steps_of_every_head(call: Call) -> occupancy.Loads:
+    """With tiles of 128 queries and 128 keys."""
+    return occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
+
+
 def _has_many_short_tiles(call: Call) -> bool:
     """An output leaves from the stage of its queries, a step into the next tile. If that tile ends
     so soon, the one after it waits for memory, unless it has a third stage to load into."""
-    steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
+    steps = _steps_of_every_head(call)
     is_short = steps.least <= _SHORT_TILE_STEPS and steps.mean <= _MOST_MEAN_STEPS
     return is_short and steps.tiles > 2 * call.device.multiprocessors
 
@@ -148,7 +153,7 @@ def _has_many_short_tiles(call: Call) -> bool:
 def _would_often_drain(call: Call) -> bool:
     """With one stage of queries, a block rests between its tiles. If they are short, a second stage
     gains more than wider steps would."""
-    steps = occupancy.steps(call, 128, 128).repeated(call.sizes.batch * call.sizes.heads)
+    steps = _steps_of_every_head(call)
     return steps.mean < _STEPS_THAT_HIDE_A_DRAIN and steps.tiles > call.device.multiprocessors
 
 

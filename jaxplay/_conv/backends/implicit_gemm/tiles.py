@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxplay._conv.spec import Problem
 from jaxplay._runtime.device import Device
-from jaxplay._runtime.integers import ceil_div
+from jaxplay._runtime.integers import ceil_div, round_up
 
 PANEL = 64
 _PANEL_ROW_BYTES = 128
@@ -89,6 +89,11 @@ class FilterTiles:
     channels: int
     pixels: int
     stages: int
+
+
+def padded_products(read: int, written: int, element_bytes: int) -> int:
+    """The products of one tap at one position, once the channels are padded to whole panels."""
+    return round_up(read, _PANEL_ROW_BYTES // element_bytes) * round_up(written, PANEL)
 
 
 def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
