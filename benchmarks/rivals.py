@@ -8,7 +8,8 @@ from benchmarks.rules import RULES
 _BESIDE_FLASH_ATTENTION_2 = ["d128-4k-causal *", "d64-4k *", "d256-*", "decode-b*"]
 
 # Where each has been the fastest on an H200, or within 5% of it. torch-nhwc also stands by on
-# depthwise layers, where XLA's autotuner can pick a very slow algorithm.
+# depthwise layers, where XLA's autotuner can pick a very slow algorithm, and torch-cudnn on
+# unmasked training, where fa3 can return NaN.
 _STRONG_ON = {
     "jaxplay": ["*"],
     "jaxplay-auto": ["resnet-3x3-s2 train", "whisper-1d+* train"],  # Elsewhere it runs the kernels.
@@ -22,7 +23,7 @@ _STRONG_ON = {
         *("gemma-* fwd", "cross-77-b2 fwd", "clip-* fwd"),
     ],
     "torch-cudnn": [
-        *("d128-1k-causal *", "d128-16k fwd", "d64-*", "d256-*"),
+        *("d128-1k-causal *", "d128-16k fwd", "d128-*k train", "d64-*", "d256-*"),
         *("gpt2-* train", "vit-*", "cross-* fwd", "mla-* train", "decode-b*"),
         *("mqa-*", "tp-*", "gemma-*", "cross-77-b2 *", "clip-*"),
     ],
