@@ -22,7 +22,7 @@ from benchmarks import (
     summary,
     tables,
 )
-from benchmarks.cases import CASES, Attention, Conv
+from benchmarks.cases import CASES, H200, Attention, Conv
 from benchmarks.measure import OPERATIONS, measure
 from benchmarks.rivals import is_close_rival
 from tests.helpers import kernel_calls, lower_for_cuda, on_cpu, recording, shaped, training
@@ -126,7 +126,7 @@ def test_the_summary_takes_the_fastest_peer_of_a_run_on_its_own_card():
     times = {"jaxplay": 100, "jaxplay-auto": 50, "lax.conv": 300, "torch-nhwc": 200}
     results = {name: {"microseconds": time} for name, time in times.items()}
     rows = [{"case": "resnet-stem", "mode": "fwd", "results": results}]
-    figures = summary.load()
+    figures = summary.load() | {"device": H200}  # The floor below is that card's.
     summary.merge(figures, {"device": figures["device"], "rows": rows}, "new.json")
     page = tables.with_tables("<!-- Convolution, irregular -->\n| old |\n\nText", figures)
     assert "| resnet-stem | 100 | 115% | 2.00x torch-nhwc |" in page
