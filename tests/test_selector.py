@@ -131,6 +131,7 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
         ((64, 28, 28, 128), (3, 3, 32, 128), 1, ["xla", "xla", "direct"]),
         ((4, 256, 256, 1), (7, 7, 1, 128), 1, ["direct", "xla", "direct"]),
         ((32, 8192, 72), (1, 72, 144), 1, ["xla", "xla", "xla"]),
+        ((4, 24, 24, 1024), (1, 1, 1024, 1024), 1, ["xla", "implicit_gemm", "implicit_gemm"]),
     ],
     ids=[
         "a full panel is read",
@@ -142,6 +143,7 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
         "groups of 32",
         "one channel",
         "pointwise",
+        "both transpose the filter",
     ],
 )
 def test_automatic_choice_in_float32(hopper, x, w, stride, backends):
@@ -152,6 +154,19 @@ def test_automatic_choice_in_float32(hopper, x, w, stride, backends):
     kinds = {"implicit_gemm": "conv", "direct": "direct_conv"}
     products = zip(backends, ["fwd", "input_grad", "filter_grad"])
     assert calls == sorted(f"jaxplay_{kinds[b]}_{name}" for b, name in products if b != "xla")
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("channels", "reason"),
+    [(8, "few channels"), (24, "gains more than its padding costs"), (128, "many channels")],
+)
+def test_the_reason_for_a_kernel_suits_its_channels(hopper, caplog, channels, reason):
+    x = shaped(8, 512, 512, channels, dtype="float32")
+    w = shaped(3, 3, channels, channels, dtype="float32")
+    with recording(), caplog.at_level("INFO", "jaxplay"):
+        lower_for_cuda(lambda *a: jaxplay.conv(*a, stride=2, padding="SAME"), x, w)
+    assert reason in caplog.text
 
 
 @pytest.mark.nvrtc

@@ -8,6 +8,7 @@ from jaxplay._conv.spec import Problem, Role
 
 _LONG_SUM_TERMS = 384
 _LARGE_MULTIPLY_ADDS = 5e9  # Below this, XLA's extra launches cost more than its kernels gain.
+_TINY_MULTIPLY_ADDS = 1e9  # Below this, a call takes as long as its launch.
 _FEW_RESULTS = 32 * 128 * 128  # They make tiles for a quarter of the GPU.
 
 
@@ -74,7 +75,10 @@ def _pointwise(problem: Problem) -> str | None:
     # One tap makes a short sum, and `implicit_gemm`'s tensor cores rest during each epilogue. That
     # shows once the product no longer waits for memory, and outlasts XLA's extra launches.
     multiply_adds_per_element = inputs * outputs / (inputs + outputs)
-    if multiply_adds_per_element >= 128 and problem.multiply_adds >= 2 * _LARGE_MULTIPLY_ADDS:
+    # In the float32 forward XLA launches no more, since `implicit_gemm` transposes the filter too.
+    transposes = problem.role == Role.OUTPUT and problem.dtype.itemsize == 4
+    least = _TINY_MULTIPLY_ADDS if transposes else 2 * _LARGE_MULTIPLY_ADDS
+    if multiply_adds_per_element >= 128 and problem.multiply_adds >= least:
         return "large pointwise products with many channels"
     return None
 

@@ -42,7 +42,9 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
         and (kind := left_to_xla.kind(problem, dense))
     ):
         return Ranking(("xla", own, other, "fft"), f"it measured faster on {kind}")
-    reason = "a group has many channels" if prefers_gemm else "a group has few channels"
+    if prefers_gemm and not dense:
+        return Ranking((own, "xla", other, "fft"), "wgmma gains more than its padding costs")
+    reason = "a group has many channels" if dense else "a group has few channels"
     return Ranking((own, "xla", other, "fft"), reason)
 
 
