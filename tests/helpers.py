@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +120,17 @@ def recording():
     )
     with device.assumed(recorder):
         yield found
+
+
+@contextlib.contextmanager
+def patched(*arguments):
+    """No trace made with the patch may outlive it, and none from before may stand in for one."""
+    jax.clear_caches()
+    try:
+        with mock.patch.object(*arguments):
+            yield
+    finally:
+        jax.clear_caches()
 
 
 def with_multiprocessors(count):

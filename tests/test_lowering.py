@@ -100,7 +100,7 @@ def test_new_lengths_reuse_a_few_conv_kernels(w, groups, backend):
 def test_batch_heads_and_length_do_not_make_a_new_kernel():
     step = training(lambda *x: jaxplay.dot_product_attention(*x, is_causal=True))
     first, second = (
-        kernels_of(step, *[shaped(*s, 64)] * 3) for s in [(40, 1000, 4), (7, 9001, 12)]
+        kernels_of(step, *[shaped(*s, 64)] * 3) for s in [(40, 3000, 4), (7, 9001, 12)]
     )
     assert first == second
 

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplay
+from jaxplay._attention.backends.flash import tiles
 from jaxplay._runtime import device
 from tests.attention.oracle import check_contract, inputs_of
-from tests.helpers import on_gpu, on_kernel
+from tests.helpers import on_gpu, on_kernel, patched
 
 # (back end, type, head size, value size). Together they take every branch on a kernel's sizes.
 VARIANTS = [
@@ -73,7 +74,8 @@ def test_random_calls(variant, call):
 def test_ragged_causal_tiles(variant):
     backend, dtype, size, value_size = variant
     inputs = inputs_of(dtype, 1, 397, 397, size=size, value_size=value_size)
-    check_contract(backend, inputs, {"is_causal": True})
+    with patched(tiles, "_THIRD_WARPGROUP_GAIN", np.inf):  # The tiles that long calls take.
+        check_contract(backend, inputs, {"is_causal": True})
 
 
 @pytest.mark.half_slow

@@ -58,3 +58,23 @@ def test_decoding_splits_its_keys_where_that_pays(batch, queries, keys, splits):
     with spy as made:
         kernels_of(attend, shaped(batch, queries, 32, 128), key, key)
     assert made.call_args.args[-1] == splits
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("length", "options", "warpgroups"),
+    [
+        (512, {}, 3),
+        (256, {}, 2),
+        (512, {"is_causal": True}, 2),
+        (4096, {"is_causal": True}, 3),
+        (4096, {"local_window_size": (127, 0)}, 2),
+    ],
+    ids=["whole", "padding", "a short diagonal", "a long diagonal", "a narrow window"],
+)
+def test_small_heads_take_taller_tiles_unless_much_of_them_is_wasted(length, options, warpgroups):
+    def attend(x):
+        return jaxplay.dot_product_attention(x, x, x, **options, implementation="flash")
+
+    (kernel,) = kernels_of(attend, shaped(32, length, 16, 64))
+    assert kernel.config.tiles.warpgroups == warpgroups

@@ -1,7 +1,6 @@
 """The tiles and splits that only large calls would choose, forced on small ones."""
 
 import contextlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxplay._attention.lowering import backward_splits
 from jaxplay._attention.lowering.backward_splits import Splits
 from tests.attention.oracle import Formula, check_contract, inputs_of, kernels
 from tests.attention.test_options import OPTIONS, S, T
-from tests.helpers import recording, training, with_gradients, with_multiprocessors
+from tests.helpers import patched, recording, training, with_gradients, with_multiprocessors
 from tests.older_chips import as_older_chip
 
 pytestmark = pytest.mark.kernel
@@ -23,17 +22,6 @@ BANDED = {
     "query_offset": np.array([140, -20]),
     "key_value_seq_lengths": np.array([200, S]),
 }
-
-
-@contextlib.contextmanager
-def patched(*arguments):
-    """No trace made with the patch may outlive it, and none from before may stand in for one."""
-    jax.clear_caches()
-    try:
-        with mock.patch.object(*arguments):
-            yield
-    finally:
-        jax.clear_caches()
 
 
 def only(module, **fields):

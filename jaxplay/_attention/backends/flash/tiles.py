@@ -19,6 +19,7 @@ _LONG_CACHE = 2048  # From so many keys on, fewer steps gain more than a wider t
 _SHORT_TILE_STEPS = 2  # A tile this short ends before the next queries can arrive.
 _MOST_MEAN_STEPS = 5  # Under a causal mask the first tiles are short. Past this, they are too few.
 _STEPS_THAT_HIDE_A_DRAIN = 12  # Of 128 keys, on average.
+_THIRD_WARPGROUP_GAIN = 1.15  # On small heads, it hides that much more of the softmax.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _prefill_candidates(call: Call) -> Iterator[ForwardTiles]:
     size, costly = HeadSizes.of(call).widest, Options.of(call).costly
     # A mask keeps to tiles of 128, which fit the blocks of sparse masks.
     if size <= 64 and not costly - _light_mods(call, "has_score_mod"):
-        yield _for_small_heads(call.sizes.queries, call.sizes.keys)
+        yield _for_small_heads(call)
     elif size <= 64:
         # A bias leaves each warp much to wait for, which more warps hide.
         if costly == {"has_bias"} and _can_stage_bias(call):
@@ -157,14 +158,20 @@ def _would_often_drain(call: Call) -> bool:
     return steps.mean < _STEPS_THAT_HIDE_A_DRAIN and steps.tiles > call.device.multiprocessors
 
 
-def _for_small_heads(queries: int, keys: int) -> ForwardTiles:
+def _for_small_heads(call: Call) -> ForwardTiles:
     """Short sequences get a tile that they fill. Theirs end soon, so more queries load ahead."""
+    keys = call.sizes.keys
     if 128 < keys <= 208:  # The widest tile whose scores fit in registers, in one step.
         return ForwardTiles(warpgroups=2, keys=208, stages=3, query_stages=4)
-    # A third warpgroup hides enough of the softmax to pay for 15% more padding.
-    fills_three = round_up(queries, 192) <= 1.15 * round_up(queries, 128)
     width = 80 if keys <= 80 else 96 if 256 < keys <= 288 else 128
-    return ForwardTiles(warpgroups=3 if fills_three else 2, keys=width, stages=3, query_stages=4)
+
+    def rows_visited(warpgroups: int) -> float:
+        """A taller tile has more padding, and more hidden scores along the edges of a mask."""
+        steps = occupancy.steps(call, 64 * warpgroups, width)
+        return 64 * warpgroups * steps.tiles * steps.mean
+
+    warpgroups = 3 if rows_visited(3) <= _THIRD_WARPGROUP_GAIN * rows_visited(2) else 2
+    return ForwardTiles(warpgroups=warpgroups, keys=width, stages=3, query_stages=4)
 
 
 def _can_stage_bias(call: Call) -> bool:
