@@ -42,9 +42,12 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
         and (kind := left_to_xla.kind(problem, dense))
     ):
         return Ranking(("xla", own, other, "fft"), f"it measured faster on {kind}")
-    if prefers_gemm and not dense:
-        return Ranking((own, "xla", other, "fft"), "wgmma gains more than its padding costs")
-    reason = "a group has many channels" if dense else "a group has few channels"
+    if dense:
+        reason = "a group has many channels"
+    elif prefers_gemm:
+        reason = "wgmma gains more than its padding costs"
+    else:
+        reason = "a group has few channels"
     return Ranking((own, "xla", other, "fft"), reason)
 
 

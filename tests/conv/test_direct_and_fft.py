@@ -11,7 +11,7 @@ import jaxplay
 from jaxplay._conv.backends import fft
 from tests.conv.oracle import check_contract, exact
 from tests.conv.test_contract import CASES
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, patched
 
 pytestmark = pytest.mark.kernel
 
@@ -93,11 +93,9 @@ def test_the_filter_gradient_repeats_bit_for_bit(backend, case):
     [((5, 40, 3), (25, 1, 3), 3), ((1, 40, 7), (25, 1, 7), 7), ((3, 40, 5), (25, 5, 3), 1)],
     ids=["batch", "groups", "channels"],
 )
-def test_fft_in_pieces(monkeypatch, x, w, groups):
-    monkeypatch.setattr(fft, "_MAX_SPECTRA_BYTES", 2048)
-    jax.clear_caches()
-    check_contract("fft", x, w, jnp.bfloat16, bias=True, groups=groups, padding=[(24, 0)])
-    jax.clear_caches()
+def test_fft_in_pieces(x, w, groups):
+    with patched(fft, "_MAX_SPECTRA_BYTES", 2048):
+        check_contract("fft", x, w, jnp.bfloat16, bias=True, groups=groups, padding=[(24, 0)])
 
 
 @pytest.mark.parametrize("channels", [1, 3])

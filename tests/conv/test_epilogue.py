@@ -21,6 +21,7 @@ from tests.helpers import (
     on_gpu,
     on_kernel,
     ones,
+    patched,
     recording,
     shaped,
     training,
@@ -84,11 +85,9 @@ def test_a_float32_result_takes_a_16_bit_residual(backend, case):
 @pytest.mark.slow
 @pytest.mark.kernel
 @pytest.mark.parametrize(("w", "groups"), [((25, 1, 5), 5), ((25, 5, 3), 1)], ids=str)
-def test_fft_in_pieces(monkeypatch, w, groups):
-    monkeypatch.setattr(fft, "_MAX_SPECTRA_BYTES", 2048)
-    jax.clear_caches()
-    check_epilogue("fft", (3, 40, 5), w, jnp.bfloat16, "silu", residual=True, groups=groups)
-    jax.clear_caches()
+def test_fft_in_pieces(w, groups):
+    with patched(fft, "_MAX_SPECTRA_BYTES", 2048):
+        check_epilogue("fft", (3, 40, 5), w, jnp.bfloat16, "silu", residual=True, groups=groups)
 
 
 def layers(activation, backend, groups=8):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jaxplay._conv.backends.direct.wgmma_halo import tiles
 from jaxplay._runtime.device import current_device
 from jaxplay.backends import cuda
 from tests.conv.oracle import check_contract, check_epilogue, exact
-from tests.helpers import normal, recording, shaped, training, with_multiprocessors
+from tests.helpers import normal, patched, recording, shaped, training, with_multiprocessors
 
 HALF = [(1, 1), (1, 1)]
 CASES = {
@@ -36,14 +35,9 @@ SANITIZED = {"stem", "64-channels", "3d"}
 def wherever_able():
     """With so few multiprocessors, each warpgroup gets several boxes."""
     tiles.choose.cache_clear()
-    jax.clear_caches()
-    with (
-        mock.patch.object(tiles, "cycles_on_mma_sync", lambda *_: math.inf),
-        with_multiprocessors(2),
-    ):
+    with patched(tiles, "cycles_on_mma_sync", lambda *_: math.inf), with_multiprocessors(2):
         yield
     tiles.choose.cache_clear()
-    jax.clear_caches()
 
 
 def templates(x, w, **options):

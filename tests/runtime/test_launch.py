@@ -1,7 +1,5 @@
 """The handler's checks, on calls that have been tampered with."""
 
-from unittest import mock
-
 import jax
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ import jaxplay
 from jaxplay._runtime import extension, plan
 from jaxplay._runtime.arguments import fast_divmod
 from jaxplay.backends import cuda
-from tests.helpers import normal
+from tests.helpers import normal, patched
 
 
 def run_tampered(change):
@@ -26,13 +24,9 @@ def run_tampered(change):
 
         return call
 
-    jax.clear_caches()
-    try:
-        with mock.patch.object(jax.ffi, "ffi_call", tampered):
-            inputs = normal([(1, 9, 8), (3, 8, 8)], np.float16)
-            return np.asarray(jaxplay.conv(*inputs, implementation="implicit_gemm"))
-    finally:
-        jax.clear_caches()
+    with patched(jax.ffi, "ffi_call", tampered):
+        inputs = normal([(1, 9, 8), (3, 8, 8)], np.float16)
+        return np.asarray(jaxplay.conv(*inputs, implementation="implicit_gemm"))
 
 
 @pytest.mark.kernel

@@ -120,7 +120,7 @@ def _resize_channels(array: jax.Array, role: Role, old: Problem, new: Problem) -
 
 
 def _panel_channels(buffer: Buffer) -> int:
-    return 2 * PANEL // buffer.dtype.itemsize
+    return tiling.panel_channels(buffer.dtype.itemsize)
 
 
 def _matrix_map(buffer: Buffer, sizes: tuple[int, int, int], rows: int) -> TensorMap:

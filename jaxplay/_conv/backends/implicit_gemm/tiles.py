@@ -91,9 +91,13 @@ class FilterTiles:
     stages: int
 
 
+def panel_channels(element_bytes: int) -> int:
+    return _PANEL_ROW_BYTES // element_bytes
+
+
 def padded_products(read: int, written: int, element_bytes: int) -> int:
     """The products of one tap at one position, once the channels are padded to whole panels."""
-    return round_up(read, _PANEL_ROW_BYTES // element_bytes) * round_up(written, PANEL)
+    return round_up(read, panel_channels(element_bytes)) * round_up(written, PANEL)
 
 
 def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
