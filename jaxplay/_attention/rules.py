@@ -29,9 +29,10 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
     if which == Pass.FORWARD and _suits_wide_flash(x, policy.device.multiprocessors):
         yield "flash", "its forward takes wide heads"
-    if _suits_xla(policy, spec, x):
+    is_short = _is_short(x, which)
+    if _suits_xla(policy, spec, x) and not (is_short and which == Pass.FORWARD):
         yield "math", "with heads this wide, XLA's matmuls gain more than storing the scores costs"
-    if _is_short(x, which):
+    if is_short:
         yield "efficient", "its small tiles fit so short a sequence"
     if which == Pass.FORWARD and _reads_short_rows(x, x.sizes.queries):
         yield "efficient", _SHORT_ROWS
@@ -83,8 +84,10 @@ def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:
     """It cannot split the keys, so its own tiles must fill a good part of the GPU."""
     sizes = x.sizes
     tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)
-    is_filled = sizes.queries > 32 and (8 * tiles > multiprocessors or sizes.keys <= 512)
-    return flash.is_wide(x) and is_filled and sizes.keys > 32
+    fills_gpu = 8 * tiles > multiprocessors or sizes.keys <= 512
+    # A tile has 128 rows of one head. `efficient` has smaller ones, which a group's heads share.
+    fills_tiles = sizes.queries > (48 if sizes.keys <= 128 else 32) and sizes.keys > 32
+    return flash.is_wide(x) and fills_gpu and fills_tiles
 
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
@@ -109,6 +112,10 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
         fused *= min(0.5 + 32 / max(sizes.queries, 1), 1)
         unfused *= 0.5 + 0.5 / (chunks or 1)
     rows = sizes.queries * sizes.group
+    # With one K/V head, chunks transpose nothing, and all heads' rows make one tall matmul.
+    is_tall = chunks is not None and sizes.key_heads == 1 and rows >= 512
+    if is_tall and dtype.itemsize == 2 and sizes.keys > 32:
+        return fused > unfused
     # XLA transposes whatever has several heads, and its matmuls are slow on short sequences.
     moved = rows * (sizes.heads > 1) + sizes.keys * (sizes.key_heads > 1)
     transposing = 2048 * kilobytes * (moved if sizes.keys >= 512 else rows + sizes.keys)

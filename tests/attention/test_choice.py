@@ -42,6 +42,7 @@ def chosen(*arrays, **options):
         ((8, 1024, 1, 512), jnp.bfloat16, {}, "flash math"),
         ((1, 1024, 1, 512), jnp.bfloat16, {}, "math math"),
         ((40, 64, 16, 512), jnp.bfloat16, {}, "flash efficient"),
+        ((40, 48, 16, 512), jnp.bfloat16, {}, "efficient efficient"),
         ((8, 128, 8, 384), jnp.bfloat16, {"is_causal": True}, "flash efficient"),
         ((2, 1024, 1, 256), np.float32, {}, "math math"),
         ((2, 1024, 1, 256), np.float32, {"precision": "highest"}, "efficient efficient"),
@@ -52,6 +53,18 @@ def chosen(*arrays, **options):
 )
 def test_the_choice_follows_the_shape(shape, dtype, options, backends):
     rows = passes(*[shaped(*shape, dtype=dtype)] * 3, **options)
+    assert " ".join(row.backend for row in rows) == backends
+
+
+@pytest.mark.nvrtc
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("length", "key_heads", "backends"),
+    [(32, 1, "efficient efficient"), (64, 1, "flash math"), (64, 4, "flash efficient")],
+)
+def test_short_wide_heads_go_to_xla_where_it_transposes_nothing(length, key_heads, backends):
+    shared = shaped(64, length, key_heads, 512)
+    rows = passes(shaped(64, length, 16, 512), shared, shared, is_causal=True)
     assert " ".join(row.backend for row in rows) == backends
 
 
@@ -128,17 +141,28 @@ def test_wide_heads_with_options_keep_the_contract(dtype, size, option):
 
 @pytest.mark.kernel
 @pytest.mark.half_slow
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("causal", "heads", "key_heads"), [(False, 4, 1), (True, 4, 1), (True, 6, 2)]
+)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
-def test_wide_heads_in_chunks_keep_the_contract(dtype, causal):
-    inputs = inputs_of(dtype, 1, 403, 390, heads=4, key_heads=1, size=512, value_size=456)
+def test_wide_heads_in_chunks_keep_the_contract(dtype, causal, heads, key_heads):
+    inputs = inputs_of(dtype, 1, 403, 390, heads, key_heads, size=512, value_size=456)
     options = {"is_causal": causal, "query_offset": 0}
-    with mock.patch.object(math_chunks, "MOST_SCORES", 2**18):
+    with mock.patch.object(math_chunks, "MOST_SCORES", 2**18 * key_heads):
         assert passes(*inputs.values(), **options)[1].backend == "math"
         if dtype == np.float32:
             assert max(Formula(inputs, options).errors(None, None)) <= 2**-10  # TF32's epsilon.
         else:
             check_contract(None, inputs, options)
+
+
+@pytest.mark.kernel
+@pytest.mark.slow
+def test_a_short_forward_on_efficient_serves_a_backward_in_chunks():
+    inputs = inputs_of(jnp.bfloat16, 2, 35, 35, heads=16, key_heads=1, size=512)
+    options = {"is_causal": True}
+    assert [row.backend for row in passes(*inputs.values(), **options)] == ["efficient", "math"]
+    check_contract(None, inputs, options)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ chunk leaves out the keys that it cannot see.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -46,9 +47,9 @@ def attend(x: Operands, spec: Spec) -> tuple[jax.Array, jax.Array]:
     for rows, seen in _chunks(x, spec):
         if outputs:  # Keeps XLA from holding every chunk's scores at once.
             query, outputs[-1] = lax.optimization_barrier((query, outputs[-1]))
-        logits = _logits(query[..., rows, :], key[..., :seen, :], rows.start, x, spec)
+        logits = _logits(query[..., rows, :, :], key[..., :seen, :], rows.start, x, spec)
         weights = jax.nn.softmax(logits).astype(query.dtype)
-        output = _product("...gts,...sv->...gtv", weights, value[..., :seen, :])
+        output = _product("...tgs,...sv->...tgv", weights, value[..., :seen, :])
         outputs.append(output.astype(query.dtype))
         log_sum_exps.append(jax.nn.logsumexp(logits, -1, keepdims=True))
     return _joined(outputs, x), _joined(log_sum_exps, x)[..., 0]
@@ -74,15 +75,15 @@ def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
             query, output_gradient, of_keys, of_values, of_queries[-1] = lax.optimization_barrier(
                 chained
             )
-        q, k, do = query[..., rows, :], key[..., :seen, :], output_gradient[..., rows, :]
+        q, k, do = query[..., rows, :, :], key[..., :seen, :], output_gradient[..., rows, :, :]
         weights = jax.nn.softmax(_logits(q, k, rows.start, x, spec))
-        of_weights = product("...gtv,...sv->...gts", do, value[..., :seen, :]).astype(np.float32)
+        of_weights = product("...tgv,...sv->...tgs", do, value[..., :seen, :]).astype(np.float32)
         of_weights = jnp.where(weights == 0, 0, of_weights)  # A hidden one may have overflowed.
-        delta = (weights * of_weights).sum(-1, keepdims=True) - of_residual[..., rows, :]
+        delta = (weights * of_weights).sum(-1, keepdims=True) - of_residual[..., rows, :, :]
         of_scores = (weights * (of_weights - delta) * early).astype(dtype)
-        of_queries.append((product("...gts,...sh->...gth", of_scores, k) * late).astype(dtype))
-        of_keys += _padded(part("...gts,...gth->...sh", of_scores, q), key.shape[-2])
-        of_values += _padded(part("...gts,...gtv->...sv", weights.astype(dtype), do), key.shape[-2])
+        of_queries.append((product("...tgs,...sh->...tgh", of_scores, k) * late).astype(dtype))
+        of_keys += _padded(part("...tgs,...tgh->...sh", of_scores, q), key.shape[-2])
+        of_values += _padded(part("...tgs,...tgv->...sv", weights.astype(dtype), do), key.shape[-2])
     of_keys, of_values = (
         jnp.swapaxes(each[..., : x.sizes.keys, :].astype(dtype), -2, -3)
         for each in (of_keys * late, of_values)
@@ -99,13 +100,13 @@ def _chunks(x: Operands, spec: Spec) -> Iterator[tuple[slice, int]]:
 
 
 def _logits(query: jax.Array, key: jax.Array, first: int, x: Operands, spec: Spec) -> jax.Array:
-    scaled = _product("...gth,...sh->...gts", query, key) * spec.scale
+    scaled = _product("...tgh,...sh->...tgs", query, key) * spec.scale
     # Or XLA could fuse the product into the softmax's subtraction, where a huge logit would not
     # cancel itself.
     logits = jnp.minimum(scaled, jnp.finfo(np.float32).max)
     if spec.bounds[1] is None and key.shape[-2] == x.sizes.keys:
         return logits
-    row, column = (lax.broadcasted_iota(np.int32, logits.shape, logits.ndim - i) for i in (2, 1))
+    row, column = (lax.broadcasted_iota(np.int32, logits.shape, logits.ndim - i) for i in (3, 1))
     last = (
         x.sizes.keys - 1 if spec.bounds[1] is None else jnp.minimum(first + row, x.sizes.keys - 1)
     )
@@ -113,24 +114,29 @@ def _logits(query: jax.Array, key: jax.Array, first: int, x: Operands, spec: Spe
 
 
 def _prepared(x: Operands, spec: Spec) -> tuple[jax.Array, ...]:
-    """The query as (..., K, group, T, H), and the others as (..., K, S, H)."""
-    key, value = (_padded(jnp.swapaxes(each, -2, -3)) for each in (x.key, x.value))
+    """The query as (..., K, T, group, H), and the others as (..., K, S, H)."""
+    keys = round_up(x.sizes.keys, _ALIGNMENT)
+    key, value = (_padded(jnp.swapaxes(each, -2, -3), keys) for each in (x.key, x.value))
     if spec.bounds[1] is not None and key.dtype == np.float32:
         key, value = within_tf32(key), within_tf32(value)
     return _grouped(x.query, x), key, value
 
 
 def _grouped(array: jax.Array, x: Operands) -> jax.Array:
-    split = array.reshape(*array.shape[:-2], x.sizes.key_heads, x.sizes.group, array.shape[-1])
-    return _padded(jnp.moveaxis(split, -4, -2))
+    """A group's heads stay side by side, so that with one K/V head nothing is transposed."""
+    sizes = x.sizes
+    split = array.reshape(*array.shape[:-2], sizes.key_heads, sizes.group, array.shape[-1])
+    queries = round_up(sizes.queries, _ALIGNMENT // math.gcd(_ALIGNMENT, sizes.group))
+    return _padded(jnp.swapaxes(split, -4, -3), queries, axis=-3)
 
 
 def _joined(chunks: list[jax.Array], x: Operands) -> jax.Array:
     """Undoes `_grouped`."""
-    whole = jnp.moveaxis(jnp.concatenate(chunks, -2)[..., : x.sizes.queries, :], -2, -4)
+    whole = jnp.swapaxes(jnp.concatenate(chunks, -3)[..., : x.sizes.queries, :, :], -4, -3)
     return whole.reshape(*x.query.shape[:-1], -1)
 
 
-def _padded(array: jax.Array, length: int | None = None) -> jax.Array:
-    extra = (length or round_up(array.shape[-2], _ALIGNMENT)) - array.shape[-2]
-    return jnp.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, extra), (0, 0)]) if extra else array
+def _padded(array: jax.Array, length: int, axis: int = -2) -> jax.Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - array.shape[axis])
+    return array if length == array.shape[axis] else jnp.pad(array, widths)
