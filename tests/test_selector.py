@@ -96,6 +96,9 @@ EVERY_PRODUCT = ["filter_grad", "fwd", "input_grad"]
         ((32, 28, 28, 512), (3, 3, 512, 512), 1, "conv", EVERY_PRODUCT),
         ((128, 28, 28, 144), (3, 3, 144, 144), 1, "conv", ["filter_grad"]),
         ((2, 28, 28, 144), (3, 3, 144, 144), 1, "conv", EVERY_PRODUCT),
+        ((32, 40, 40, 80), (3, 3, 80, 80), 1, "conv", ["filter_grad"]),
+        ((64, 192, 192, 40), (3, 3, 40, 40), 2, "direct_conv", EVERY_PRODUCT),
+        ((64, 192, 192, 32), (3, 3, 32, 32), 2, "direct_conv", ["filter_grad", "input_grad"]),
         ((64, 56, 56, 64), (3, 3, 64, 64), 1, "direct_conv", EVERY_PRODUCT),
         ((128, 56, 56, 24), (1, 1, 24, 144), 1, "conv", []),
         ((512, 20, 20, 768), (1, 1, 768, 768), 1, "conv", ["filter_grad"]),
@@ -123,7 +126,8 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
     ("x", "w", "stride", "backends"),
     [
         ((19, 202, 202, 32), (3, 3, 32, 80), 1, ["implicit_gemm", "direct", "implicit_gemm"]),
-        ((8, 512, 512, 24), (3, 3, 24, 24), 2, ["implicit_gemm", "direct", "direct"]),
+        ((1, 512, 512, 24), (3, 3, 24, 24), 2, ["implicit_gemm", "direct", "direct"]),
+        ((8, 512, 512, 24), (3, 3, 24, 24), 2, ["xla", "direct", "direct"]),
         ((8, 512, 512, 26), (3, 3, 26, 26), 2, ["direct", "direct", "direct"]),
         ((16, 256, 256, 16), (3, 3, 16, 16), 1, ["direct", "direct", "direct"]),
         ((8, 128, 128, 40), (3, 3, 40, 80), 1, ["xla", "implicit_gemm", "implicit_gemm"]),
@@ -136,6 +140,7 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
     ids=[
         "a full panel is read",
         "a stride",
+        "a stride on a large array",
         "rows that TMA cannot load",
         "few channels",
         "empty tiles",
@@ -162,7 +167,7 @@ def test_automatic_choice_in_float32(hopper, x, w, stride, backends):
     [(8, "few channels"), (24, "gains more than its padding costs"), (128, "many channels")],
 )
 def test_the_reason_for_a_kernel_suits_its_channels(hopper, caplog, channels, reason):
-    x = shaped(8, 512, 512, channels, dtype="float32")
+    x = shaped(1, 512, 512, channels, dtype="float32")
     w = shaped(3, 3, channels, channels, dtype="float32")
     with recording(), caplog.at_level("INFO", "jaxplay"):
         lower_for_cuda(lambda *a: jaxplay.conv(*a, stride=2, padding="SAME"), x, w)

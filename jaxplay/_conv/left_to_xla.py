@@ -12,8 +12,11 @@ _TINY_MULTIPLY_ADDS = 1e9  # Below this, a call takes as long as its launch.
 _FEW_RESULTS = 32 * 128 * 128  # They make tiles for a quarter of the GPU.
 
 
-def kind(problem: Problem, dense: bool) -> str | None:
-    """The product's kind, if it is one of them. `dense` says that it has many channels."""
+def kind(problem: Problem, dense: bool, on_gemm: bool) -> str | None:
+    """The product's kind, if it is one of them.
+
+    `dense` says that it has many channels, and `on_gemm` that `implicit_gemm` is its best kernel.
+    """
     rank = len(problem.axes)
     # XLA transposes three spatial axes, and is slow on a dilated one.
     if rank > 2 or (rank == 1 and _is_dilated(problem)):
@@ -24,6 +27,9 @@ def kind(problem: Problem, dense: bool) -> str | None:
         return found
     if problem.taps == 1:
         return _pointwise(problem)
+    # `direct` waits for memory on these, and cuDNN has narrower tiles than `implicit_gemm`.
+    if on_gemm and not dense and _stride(problem) > 1 and _is_large_on_gemm(problem):
+        return "large strided layers with few channels"
     if problem.dtype.itemsize == 4 and (found := _in_float32(problem, dense)):
         return found
     return _image_gradient(problem, dense) if rank == 2 and not _is_dilated(problem) else None
@@ -43,6 +49,12 @@ def _gemm_fill(problem: Problem) -> float:
     return read * written / padded_products(read, written, problem.dtype.itemsize)
 
 
+def _is_large_on_gemm(problem: Problem) -> bool:
+    """Empty parts of panels take as long as full ones, and TF32 twice as long as 16 bits."""
+    padded = problem.multiply_adds / _gemm_fill(problem)
+    return padded * problem.dtype.itemsize / 2 >= _LARGE_MULTIPLY_ADDS
+
+
 def _grouped(problem: Problem) -> str | None:
     if problem.role == Role.FILTER:
         tiny = problem.group_inputs == 1 and 25 < problem.taps <= 49 and problem.multiply_adds < 1e7
@@ -60,7 +72,7 @@ def _with_empty_tiles(problem: Problem) -> str | None:
         return "dense products that fill half a tile"
     # A short sum waits for its stores, and the empty part of a tile costs it nothing.
     is_long = problem.taps * folding.group_channels(problem)[0] >= _LONG_SUM_TERMS
-    if is_long and problem.multiply_adds >= _LARGE_MULTIPLY_ADDS and _gemm_fill(problem) < 0.8:
+    if is_long and _is_large_on_gemm(problem) and _gemm_fill(problem) < 0.8:
         return "large products whose channels leave a fifth of the tiles empty"
     return None
 

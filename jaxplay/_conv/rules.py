@@ -13,6 +13,8 @@ from jaxplay._runtime.integers import round_up
 _LONG_FILTER_TAPS = 128
 _MMA_SYNC_COST = 1.2  # Of a product, over the same on wgmma.
 _HALO_PRODUCTS_PER_BYTE = 192  # `direct`'s tensor cores rest for so many while it moves a byte.
+_SECTOR_BYTES = 32
+_SPLIT_SECTOR_COST = 2  # TMA takes about twice as long over pixels that end inside a sector.
 
 
 class Ranking(NamedTuple):
@@ -39,7 +41,7 @@ def ranking(call: Problem, policy: Policy) -> Ranking:
         plain
         and not call.is_fused
         and call.padding_mode == "zeros"
-        and (kind := left_to_xla.kind(problem, dense))
+        and (kind := left_to_xla.kind(problem, dense, prefers_gemm))
     ):
         return Ranking(("xla", own, other, "fft"), f"it measured faster on {kind}")
     if dense:
@@ -74,6 +76,8 @@ def _gemm_outruns_halo(problem: Problem, policy: Policy) -> bool:
         return False
     # For each position, in products of a byte that is read with a channel that is written.
     on_gemm = problem.taps * padded_products(read, written, size) * size
+    if size == 2 and read * size % _SECTOR_BYTES:  # In float32, `direct` is mostly slower still.
+        on_gemm *= _SPLIT_SECTOR_COST
     on_halo = problem.taps * round_up(read * size, 32) * round_up(written, 8) * _MMA_SYNC_COST
     return on_gemm < on_halo + _HALO_PRODUCTS_PER_BYTE * (read * pixels_read + written) * size
 
