@@ -122,6 +122,17 @@ def test_the_limits_of_im2col(x, w, geometry):
     check_contract("implicit_gemm", x, w, jnp.bfloat16, **geometry)
 
 
+@pytest.mark.parametrize(
+    ("taps", "activation", "channels"), [(3, None, 128), (3, jax.nn.silu, 256), (1, None, 256)]
+)
+def test_of_equal_tiles_a_longer_plain_sum_takes_the_narrower(taps, activation, channels):
+    options = {"padding": "SAME", "activation": activation, "implementation": "implicit_gemm"}
+    convolve = functools.partial(jaxplay.conv, **options)
+    with with_multiprocessors(132), recording() as kernels:
+        jax.jit(convolve).lower(shaped(16, 128, 128, 128), shaped(taps, taps, 128, 256))
+    assert [kernel.config.tiles.channels for kernel in kernels] == [channels]
+
+
 def test_the_filter_gradient_repeats_bit_for_bit():
     x, w = normal([(8, 500, 64), (3, 64, 64)], np.float16)
     gradient = jax.jit(jax.grad(lambda w: jaxplay.conv(x, w, implementation="implicit_gemm").sum()))

@@ -148,7 +148,10 @@ def _plan_gemm(
 
     inputs, outputs = (x.shape[-1] // problem.groups for x in (data, result))
     steps = max(map(im2col.taps, launches)) * ceil_div(inputs, _panel_channels(data))
-    tiles = tiling.gemm_tiles(plan.device, max(written), steps, outputs, problem.groups)
+    has_epilogue = not epilogue.FEATURES.isdisjoint(problem.features)
+    tiles = tiling.gemm_tiles(
+        plan.device, max(written), steps, outputs, problem.groups, has_epilogue
+    )
     group_tiles = ceil_div(outputs, tiles.channels)
     backward = problem.role == Role.INPUT
     config = GemmConfig(

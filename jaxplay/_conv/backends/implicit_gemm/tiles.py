@@ -129,7 +129,9 @@ def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int) -> int:
     return device.multiprocessors // multiple * multiple
 
 
-def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: int) -> GemmTiles:
+def gemm_tiles(
+    device: Device, pixels: int, steps: int, outputs: int, groups: int, has_epilogue: bool
+) -> GemmTiles:
     """`outputs` counts one group's channels."""
     loaded_bytes = _LOADED_BYTES if steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
 
@@ -147,7 +149,12 @@ def gemm_tiles(device: Device, pixels: int, steps: int, outputs: int, groups: in
 
     fitting = [shape for shape in GEMM_SHAPES if groups == 1 or outputs % shape.channels == 0]
     # A short sum spends more of its time storing, and gains more from staging than from stages.
-    streamed = [gemm_layout(device, *shape, stages=3 if steps <= 8 else 4) for shape in fitting]
+    is_short = steps <= 8
+    streamed = [gemm_layout(device, *shape, stages=3 if is_short else 4) for shape in fitting]
+    if not is_short and not has_epilogue:
+        # Of equals, a narrower tile has more stages and can stage its whole result. An epilogue
+        # costs it more than that gains.
+        streamed.sort(key=lambda tiles: -tiles.stages)
     held = [gemm_layout(device, *shape, stages=4, held_steps=steps) for shape in fitting]
     worthwhile = [tiles for tiles in held if tiles.stages >= 4 and rounds(tiles) >= _HELD_ROUNDS]
     return min(streamed + worthwhile, key=cycles)
