@@ -91,6 +91,11 @@ class Sizes:
         """Query heads per key head."""
         return self.heads // self.key_heads if self.key_heads != 0 else 1
 
+    @property
+    def has_one_row(self) -> bool:
+        """Whether each key head meets a single query, so that every product is with a vector."""
+        return self.queries * self.group == 1
+
 
 class Operands(NamedArrays):
     """All start with the same number of batch axes.

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from jax import lax
 
 from jaxplay._attention.backends import flash, math_chunks
 from jaxplay._attention.lowering import key_offset
 from jaxplay._attention.lowering.kv_layout import LINE_BYTES, streams_adjacent_heads
-from jaxplay._attention.operands import Operands
+from jaxplay._attention.operands import MAIN, Operands
 from jaxplay._attention.paged.operands import typical_queries
 from jaxplay._attention.spec import Policy, Spec
 from jaxplay._runtime.features import Pass
 from jaxplay._runtime.integers import ceil_div
 
 _SHORT_ROWS = "few queries mostly wait for keys, and TMA is slow on short rows"
+_MANY_BYTES = 32 << 20  # Reading fewer takes too little time to repay XLA's several launches.
 
 
 def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterator[tuple[str, str]]:
@@ -27,6 +29,8 @@ def preferences(policy: Policy, spec: Spec, x: Operands, which: Pass) -> Iterato
         return
     if policy.device.compute_capability[0] == 10 and not key_offset.is_corrected(x, policy):
         yield "cudnn", "it has kernels of its own for compute capability 10.x"
+    if _suits_xla_reductions(policy, spec, x):
+        yield "math", "for one query on wide float32 heads, XLA reads the keys faster"
     if which == Pass.FORWARD and _suits_wide_flash(x, policy.device.multiprocessors):
         yield "flash", "its forward takes wide heads"
     is_short = _is_short(x, which)
@@ -88,6 +92,18 @@ def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:
     # A tile has 128 rows of one head. `efficient` has smaller ones, which a group's heads share.
     fills_tiles = sizes.queries > (48 if sizes.keys <= 128 else 32) and sizes.keys > 32
     return flash.is_wide(x) and fills_gpu and fills_tiles
+
+
+def _suits_xla_reductions(policy: Policy, spec: Spec, x: Operands) -> bool:
+    """`efficient` cuts values above 256 into slices, and each slice reads every key again."""
+    sizes = x.sizes
+    # The kernels skip hidden tiles. XLA works through them.
+    is_plain = x.names == MAIN and spec.bounds == (None, None) and not (spec.mods or spec.ring)
+    if x.query.dtype != np.float32 or not sizes.has_one_row or not is_plain or policy.deterministic:
+        return False
+    features = sizes.head_size + sizes.value_size
+    read_bytes = sizes.batch * sizes.keys * sizes.key_heads * features * x.key.dtype.itemsize
+    return sizes.value_size > 256 and read_bytes >= _MANY_BYTES
 
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:

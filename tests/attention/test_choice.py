@@ -86,6 +86,35 @@ def test_decoding_takes_tma_for_rows_of_several_whole_lines(queries, key_heads, 
     assert passes(shaped(4, queries, 16, size), cache, cache)[0].backend == backend
 
 
+@pytest.mark.nvrtc
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("keys", "heads", "size", "options", "backend"),
+    [
+        (4096, 4, 264, {}, "math"),
+        (4096, 4, 320, {"precision": "highest"}, "math"),
+        (4096, 8, 320, {}, "efficient"),
+        (4096, 4, 256, {}, "efficient"),
+        (256, 4, 320, {}, "efficient"),
+        (4096, 4, 320, {"local_window_size": 64}, "efficient"),
+        (4096, 4, 320, {"key_value_seq_lengths": np.array([9, 99, 999])}, "efficient"),
+    ],
+    ids=str,
+)
+def test_one_float32_query_on_many_wide_keys_goes_to_xla(keys, heads, size, options, backend):
+    cache = shaped(3, keys, 4, size, dtype=np.float32)
+    row = chosen(shaped(3, 1, heads, size, dtype=np.float32), cache, cache, **options)
+    assert (row.backend, row.tensor_cores) == (backend, None if backend == "math" else "tf32")
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("keys", "heads"), [(2503, 3), (1001, 1)])
+def test_one_float32_query_on_xla_is_as_accurate_as_true_float32(keys, heads):
+    inputs = inputs_of(np.float32, 2, 1, keys, heads, heads, size=328)
+    assert chosen(*inputs.values()).backend == "math"
+    check_contract(None, inputs, {})
+
+
 @pytest.mark.half_slow
 @pytest.mark.kernel
 @pytest.mark.parametrize(

@@ -118,6 +118,9 @@ def masked_logits(
 
 def _product(x: Operands, policy: Policy, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     precision, format = policy.arithmetic
+    if x.query.dtype == np.float32 and x.sizes.has_one_row:
+        # Memory bounds such a product. TF32 would gain nothing, and its guard can cost a copy.
+        precision = lax.Precision.HIGHEST
     # XLA may skip a cast to 16 bits that is undone at once, so the rounding is spelled out.
     applies = x.query.dtype in (np.float32, policy.arithmetic.operand_type(np.dtype(np.float32)))
     product = functools.partial(jnp.einsum, axes, precision=precision)
