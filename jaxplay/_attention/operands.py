@@ -92,9 +92,9 @@ class Sizes:
         return self.heads // self.key_heads if self.key_heads != 0 else 1
 
     @property
-    def has_one_row(self) -> bool:
-        """Whether each key head meets a single query, so that every product is with a vector."""
-        return self.queries * self.group == 1
+    def group_rows(self) -> int:
+        """The rows of scores that share a key head: each query of each head in its group."""
+        return self.queries * self.group
 
 
 class Operands(NamedArrays):

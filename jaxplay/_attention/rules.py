@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._attention.backends import flash, math_chunks
+from jaxplay._attention.backends.efficient.forward_tiles import WIDEST_SLICE
 from jaxplay._attention.lowering import key_offset
 from jaxplay._attention.lowering.kv_layout import LINE_BYTES, streams_adjacent_heads
 from jaxplay._attention.operands import MAIN, Operands
@@ -80,7 +81,7 @@ def _streams_awkward_rows(x: Operands, spec: Spec) -> bool:
     sizes = x.sizes
     rows = (size * x.key.dtype.itemsize for size in (sizes.head_size, sizes.value_size))
     suits_tma = all(row > LINE_BYTES and row % LINE_BYTES == 0 for row in rows)
-    fits_one_warp = sizes.queries * sizes.group <= 16
+    fits_one_warp = sizes.group_rows <= 16
     return fits_one_warp and not suits_tma and streams_adjacent_heads(x, spec)
 
 
@@ -95,15 +96,15 @@ def _suits_wide_flash(x: Operands, multiprocessors: int) -> bool:
 
 
 def _suits_xla_reductions(policy: Policy, spec: Spec, x: Operands) -> bool:
-    """`efficient` cuts values above 256 into slices, and each slice reads every key again."""
+    """`efficient` cuts wide values into slices, and each slice reads every key again."""
     sizes = x.sizes
     # The kernels skip hidden tiles. XLA works through them.
     is_plain = x.names == MAIN and spec.bounds == (None, None) and not (spec.mods or spec.ring)
-    if x.query.dtype != np.float32 or not sizes.has_one_row or not is_plain or policy.deterministic:
+    if x.query.dtype != np.float32 or sizes.group_rows != 1 or not is_plain or policy.deterministic:
         return False
     features = sizes.head_size + sizes.value_size
     read_bytes = sizes.batch * sizes.keys * sizes.key_heads * features * x.key.dtype.itemsize
-    return sizes.value_size > 256 and read_bytes >= _MANY_BYTES
+    return sizes.value_size > WIDEST_SLICE and read_bytes >= _MANY_BYTES
 
 
 def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
@@ -127,7 +128,7 @@ def _suits_xla(policy: Policy, spec: Spec, x: Operands) -> bool:
     if spec.bounds[1] is not None:
         fused *= min(0.5 + 32 / max(sizes.queries, 1), 1)
         unfused *= 0.5 + 0.5 / (chunks or 1)
-    rows = sizes.queries * sizes.group
+    rows = sizes.group_rows
     # With one K/V head, chunks transpose nothing, and all heads' rows make one tall matmul.
     is_tall = chunks is not None and sizes.key_heads == 1 and rows >= 512
     if is_tall and dtype.itemsize == 2 and sizes.keys > 32:

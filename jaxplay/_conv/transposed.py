@@ -39,7 +39,7 @@ def as_strided(problem: Problem) -> Problem:
 
 def why_not_epilogue(backend: str, problem: Problem) -> list[str]:
     """A kernel applies the epilogue only to the pixels that some tap reaches."""
-    if not problem.is_transposed or epilogue.FEATURES.isdisjoint(problem.features):
+    if not problem.is_transposed or not epilogue.is_used(problem):
         return []
     axes = as_strided(problem).axes
     if backend == "fft" or any(sum(w.positions for w in phases(a)) < a.size for a in axes):

@@ -118,7 +118,7 @@ def masked_logits(
 
 def _product(x: Operands, policy: Policy, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     precision, format = policy.arithmetic
-    if x.query.dtype == np.float32 and x.sizes.has_one_row:
+    if x.query.dtype == np.float32 and x.sizes.group_rows == 1:
         # Memory bounds such a product. TF32 would gain nothing, and its guard can cost a copy.
         precision = lax.Precision.HIGHEST
     # XLA may skip a cast to 16 bits that is undone at once, so the rounding is spelled out.

@@ -34,9 +34,9 @@ def count_chunks(x: Operands, spec: Spec) -> int | None:
     if x.names != MAIN or not is_plain:
         return None
     sizes = x.sizes
-    if sizes.has_one_row and x.query.dtype == np.float32:
+    if sizes.group_rows == 1 and x.query.dtype == np.float32:
         return None  # Padding the row would turn XLA's reductions into slower matmuls.
-    most = min(max(sizes.queries * sizes.group // _LEAST_ROWS, 1), sizes.queries, _MOST_CHUNKS)
+    most = min(max(sizes.group_rows // _LEAST_ROWS, 1), sizes.queries, _MOST_CHUNKS)
     needed = ceil_div(sizes.batch * sizes.heads * sizes.queries * sizes.keys, MOST_SCORES)
     wanted = 1 if spec.bounds[1] is None else min(sizes.queries // (2 * _LEAST_ROWS), 4)
     return max(needed, wanted, 1) if needed <= most else None

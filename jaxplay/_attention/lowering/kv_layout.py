@@ -16,7 +16,7 @@ def streams_adjacent_heads(x: Operands, spec: Spec) -> bool:
     if "page_table" in x or spec.heads_first:
         return False
     sizes = x.sizes
-    return sizes.key_heads > 1 and sizes.queries * sizes.group <= 64 and sizes.keys > 128
+    return sizes.key_heads > 1 and sizes.group_rows <= 64 and sizes.keys > 128
 
 
 @dataclasses.dataclass(frozen=True)

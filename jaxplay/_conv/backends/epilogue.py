@@ -24,6 +24,10 @@ FEATURES = frozenset(
 )
 
 
+def is_used(problem: Problem) -> bool:
+    return not FEATURES.isdisjoint(problem.features)
+
+
 def apply(problem: Problem, sums: jax.Array, x: Operands) -> list[jax.Array]:
     """The results of a product, from its sums."""
 

@@ -13,6 +13,7 @@ from jaxplay._attention.lowering.call import Call
 from jaxplay._attention.lowering.options import Options
 from jaxplay._runtime.integers import ceil_div, divisors, even_share, round_up
 
+WIDEST_SLICE = 256  # Of the values. Wider ones are cut, and each slice has a block of its own.
 _MOST_PARTIAL_BYTES = 48 << 20  # Of the splits' outputs.
 _CACHE_LENGTHS = (512, 4096, 32768)  # Short, middling and long.
 
@@ -86,7 +87,7 @@ def _tiles(call: Call) -> Iterator[ForwardTiles]:
     keys = [16, 32, 64, 128]
     whole = round_up(sizes.keys, 32 if Options.of(call).reads_words else 16)
     keys += [whole] if whole in (48, 80, 96) else []
-    values = {round_up(even_share(sizes.value_size, most), 16) for most in (128, 256)}
+    values = {round_up(even_share(sizes.value_size, most), 16) for most in (128, WIDEST_SLICE)}
     head = round_up(sizes.head_size, 16)
     for (warps, blocks), width, value in itertools.product(rows, keys, sorted(values)):
         yield ForwardTiles(
@@ -132,5 +133,5 @@ def block_of(call: Call, tiles: ForwardTiles) -> cost.Block:
         shared_traffic=tiles.rows * head + (tiles.warps + 1 + 2 * rounds) * loaded,
         cache_traffic=min(tiles.keys, call.sizes.keys) * row,
         streamed_lines=tiles.keys * call.kv.lines * streams_through_l1(call, tiles),
-        memory_traffic=min(tiles.rows, call.sizes.queries * call.sizes.group) * (head + value),
+        memory_traffic=min(tiles.rows, call.sizes.group_rows) * (head + value),
     )

@@ -125,7 +125,7 @@ def _launch(
     tiles = next(_fitting(call.x, moving, call.device, of_keys, call.is_exact))
     heads, length = (sizes.key_heads, sizes.keys) if of_keys else (sizes.heads, sizes.queries)
     tiles_per_head = ceil_div(length, 16 * tiles.warps) * tiles.slices
-    columns = sizes.queries * sizes.group if of_keys else ceil_div(sizes.keys, sizes.group)
+    columns = sizes.group_rows if of_keys else ceil_div(sizes.keys, sizes.group)
     head_bytes = columns * _row_bytes(call.x, moving, tiles, not of_keys)
     options = Options.for_backward(call, bias_gradient=False) if of_keys else Options.of(call)
     call.plan.launch(

@@ -148,9 +148,8 @@ def _plan_gemm(
 
     inputs, outputs = (x.shape[-1] // problem.groups for x in (data, result))
     steps = max(map(im2col.taps, launches)) * ceil_div(inputs, _panel_channels(data))
-    has_epilogue = not epilogue.FEATURES.isdisjoint(problem.features)
     tiles = tiling.gemm_tiles(
-        plan.device, max(written), steps, outputs, problem.groups, has_epilogue
+        plan.device, max(written), steps, outputs, problem.groups, epilogue.is_used(problem)
     )
     group_tiles = ceil_div(outputs, tiles.channels)
     backward = problem.role == Role.INPUT
