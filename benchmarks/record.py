@@ -48,7 +48,7 @@ def succeeds(part: Part, output: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.record", description=__doc__)
-    parser.add_argument("--seed", type=int, default=89, help="of the drawn shapes")
+    parser.add_argument("--seed", type=int, default=97, help="of the drawn shapes")
     parser.add_argument(
         "--only",
         nargs="+",
