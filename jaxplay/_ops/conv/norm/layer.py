@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxplay._dispatch.settings import Policy
@@ -80,7 +81,10 @@ def _before_conv(layer: Layer, of_step: StepOperands, x: Operands) -> tuple[Resu
     result = layer.step.result(of_step)
     has_bound = "reach" in of_step and layer.policy.arithmetic.allows_8_bits
     bound = layer.step.bound(of_step) if has_bound else None
-    return Results(result), Operands(input=result, **x, input_bound=bound)
+    # A convolution needs the result in memory. Without the barrier XLA would compute it again for
+    # each other reader, and so read every earlier block of a residual chain.
+    stored = result if layer.conv is None else lax.optimization_barrier(result)
+    return Results(stored), Operands(input=result, **x, input_bound=bound)
 
 
 def _convolve(layer: Layer, x: Operands) -> Results:
