@@ -11,15 +11,16 @@ constexpr int kPanelRowBytes = 128;
 template <bool TRANSPOSED, int PANEL_BYTES>
 struct Operand {
   u32 address;
+  u32 run_bytes = 8 * kPanelRowBytes;  // From one run of eight rows to the next.
 
   // Describes 16 steps of depth, from `start` on along the other axis.
   DEVICE u64 descriptor(int depth, int start = 0) const {
     const int row = TRANSPOSED ? depth : start, column = TRANSPOSED ? start : depth;
     const int offset = column / kPanel * PANEL_BYTES + row * kPanelRowBytes + column % kPanel * 2;
     constexpr u32 kNextPanel = (TRANSPOSED ? PANEL_BYTES : 16) / 16;
-    constexpr u32 kNextEightRows = 8 * kPanelRowBytes / 16, kSwizzle128 = 1u << 30;
+    constexpr u32 kSwizzle128 = 1u << 30;
     const u32 low = address / 16 + (offset / 16 + (kNextPanel << 16));
-    return u64(kNextEightRows | kSwizzle128) << 32 | low;
+    return u64(run_bytes / 16 | kSwizzle128) << 32 | low;
   }
 };
 

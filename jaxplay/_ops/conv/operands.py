@@ -1,8 +1,8 @@
 """The arrays of a convolution, and what their axes mean.
 
 A product has two factors, named for their roles, and perhaps `segment_ids`. Any other operand
-belongs to its epilogue, or to a channel pass after that. So does "input_bound", which only saves
-time and may be dropped: it limits the magnitudes in each image and channel of the input.
+belongs to its prologue, its epilogue, or a channel pass after that. "input_bound" counts with the
+epilogue, and only saves time: it limits the magnitudes in each image and channel of the input.
 """
 
 from typing import Self
@@ -20,6 +20,7 @@ FACTORS = ("input", "filter", "output")
 PARAMETERS = tuple(f"parameter{index}" for index in range(8))
 # The operands of a channel pass: whole arrays, and then float32 values for each image and channel.
 PASS_ARRAYS, PASS_AFFINE = ("skip", "norm_input", "norm_side"), ("center", "scale", "shift")
+PROLOGUE = tuple(f"prologue_{name}" for name in PASS_AFFINE)  # The same, for the input.
 
 # For each operand, the labels before its spatial axes and those after. The first are None if it has
 # no spatial axes.
@@ -28,7 +29,7 @@ _AXES: dict[str, tuple[Labels | None, Labels]] = {
     "filter": ((), ("inputs", "outputs")),
     "output": (("batch",), ("outputs",)),
     "segment_ids": (("batch",), ()),
-    "input_bound": (None, ("batch", "inputs")),
+    **dict.fromkeys(("input_bound", *PROLOGUE), (None, ("batch", "inputs"))),
     **dict.fromkeys(("residual", "auxiliary"), (("batch",), ("outputs",))),
     **dict.fromkeys(("bias", *PARAMETERS), (None, ("outputs",))),
 }
@@ -56,7 +57,7 @@ class Operands(NamedArrays):
 
     @property
     def epilogue(self) -> Self:
-        return self.without_pass.replace(**dict.fromkeys(FACTORS), segment_ids=None)
+        return self.without_pass.replace(**dict.fromkeys((*FACTORS, *PROLOGUE, "segment_ids")))
 
     @property
     def of_pass(self) -> Self:

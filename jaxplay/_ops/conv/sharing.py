@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxplay._base.operands import Names
 from jaxplay._dispatch.primitive import Arrays
 from jaxplay._ops.conv import halos
-from jaxplay._ops.conv.backends import epilogue
-from jaxplay._ops.conv.operands import Operands, labels
+from jaxplay._ops.conv.backends import epilogue, prologue
+from jaxplay._ops.conv.operands import PROLOGUE, Operands, labels
 from jaxplay._ops.conv.spec import Axis, Problem, Role, Spec
 from jaxplay._sharding.line import DeviceGroup
 from jaxplay._sharding.split import Function, Labels, ShardedAxis, Sharing, Split
@@ -20,7 +20,7 @@ from jaxplay._sharding.split import Function, Labels, ShardedAxis, Sharing, Spli
 
 def labels_to_split(name: str, spec: Spec) -> Labels:
     own = list(labels(name, len(spec.axes)))
-    if own[0] == "batch" and name != "input_bound":
+    if own[0] == "batch" and name not in ("input_bound", *PROLOGUE):
         own[1 : 1 + len(spec.axes)] = space_labels(len(spec.axes))
     if spec.groups > 1 and own[-1] in ("inputs", "outputs"):  # A group's channels stay together.
         own = [*(None if label == "inputs" else label for label in own[:-1]), "groups"]
@@ -41,6 +41,14 @@ class ConvSharing(Sharing):
     def exchanges_nothing(self, split: Split) -> bool:
         """Whether a device's own call gives its part of a forward or an input gradient."""
         return all(split.line(label).count == 1 for label in (*self._axes, self._summed))
+
+    def after_prologue(self, x: Operands) -> tuple["ConvSharing", Operands]:
+        """Applies any prologue to a device's operands, and returns the sharing of the rest too."""
+        x, spec = (
+            prologue.applied(self._spec.prologue, x),
+            dataclasses.replace(self._spec, prologue=None),
+        )
+        return ConvSharing(self._problem.without_prologue(), spec, x.names), x
 
     def can_split(self, label: str, sizes: Sequence[int], counts: Sequence[int]) -> bool:
         count = math.prod(counts)

@@ -16,7 +16,7 @@ from jax import core
 from jaxplay._codegen.function import ScalarFunction
 from jaxplay._dispatch.features import NO_FEATURE, options_in_use
 from jaxplay._dispatch.settings import Policy
-from jaxplay._ops.conv.operands import FACTORS, PASS_AFFINE, PASS_ARRAYS, Operands
+from jaxplay._ops.conv.operands import FACTORS, PASS_AFFINE, PASS_ARRAYS, PROLOGUE, Operands
 
 PADDING_MODES = ("zeros", "circular", "reflect", "replicate")
 # The name of an activation's first argument. The others are named operands.
@@ -76,6 +76,8 @@ class Spec:
     padding_mode: str = "zeros"
     activation: ScalarFunction | None = None
     saves_preactivation: bool = False  # The preactivation is a second result.
+    # What is convolved is this function of the normalised input. See backends/prologue.py.
+    prologue: ScalarFunction | None = None
     # Why an activation follows the product, and is not part of it. Only `explain` reads this.
     why_not_fused: str | None = dataclasses.field(default=None, metadata=NO_FEATURE)
 
@@ -112,6 +114,7 @@ class Problem:
     padding_mode: str = "zeros"
     activation: ScalarFunction | None = None
     saves_preactivation: bool = False
+    prologue: ScalarFunction | None = None
     channel_pass: ChannelPass | None = None  # It runs on the product's rounded result.
 
     @classmethod
@@ -127,6 +130,7 @@ class Problem:
             padding_mode=spec.padding_mode,
             activation=spec.activation,
             saves_preactivation=spec.saves_preactivation,
+            prologue=spec.prologue,
         )
 
     def with_pass(self, channel_pass: ChannelPass | None) -> "Problem":
@@ -135,6 +139,10 @@ class Problem:
         features = [name for name in self.features if name not in of_pass]
         features += ["channel_pass"] * (channel_pass is not None)
         return dataclasses.replace(self, features=tuple(features), channel_pass=channel_pass)
+
+    def without_prologue(self) -> "Problem":
+        features = tuple(name for name in self.features if name not in ("prologue", *PROLOGUE))
+        return dataclasses.replace(self, features=features, prologue=None)
 
     def under(self, policy: Policy) -> "Problem":
         """Returns the problem with its operands in the type that the math mode multiplies in."""
@@ -166,6 +174,13 @@ class Problem:
     @property
     def group_outputs(self) -> int:
         return self.outputs // self.groups
+
+    @property
+    def group_channels(self) -> tuple[int, int]:
+        """A group's channels that the product reads, and those that it writes."""
+        if self.role == Role.INPUT:
+            return self.group_outputs, self.group_inputs
+        return self.group_inputs, self.group_outputs
 
     @property
     def taps(self) -> int:

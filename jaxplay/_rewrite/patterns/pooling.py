@@ -8,7 +8,8 @@ from the few windows that hold it, in one pass and in a fixed order.
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ import numpy as np
 from jax import lax
 
 from jaxplay._base.checks import are_integers
-from jaxplay._base.integers import ceil_div, round_up
 from jaxplay._cuda.device import Device, current_device
 from jaxplay._jaxpr.jaxprs import Equation
 from jaxplay._ops.conv.backends.limits import KERNEL_TYPES
@@ -32,6 +32,20 @@ class _Windows(NamedTuple):
     taps: tuple[int, ...]
     strides: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
+
+    @property
+    def pooled(self) -> list[int]:
+        """The axes along which a window is more than the element at its own place."""
+        return [axis for axis, own in enumerate(zip(*self)) if own != (1, 1, (0, 0))]
+
+    @property
+    def pooled_taps(self) -> list[int]:
+        return [self.taps[axis] for axis in self.pooled]
+
+    @property
+    def places(self) -> list[int]:
+        """Where those axes' second halves lie, once each has been split in two."""
+        return [axis + earlier + 1 for earlier, axis in enumerate(self.pooled)]
 
 
 class MaxPooling(Pattern):
@@ -53,7 +67,7 @@ class MaxPooling(Pattern):
             return None
         is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
         is_small = max(math.prod(own.taps), math.prod(own.strides)) <= _MOST_TAPS
-        is_whole = not any(x and max(n) > 1 for x, *n in zip(aval.sharding.spec, *own[:2]))
+        is_whole = not any(aval.sharding.spec[axis] for axis in own.pooled)
         if not (is_plain and is_small and is_whole and aval.dtype in KERNEL_TYPES):
             return None
         return [_max_pool(own, self.body.read(eqn.invars[0]))]
@@ -78,34 +92,57 @@ def _jvp(
     result, winner = lax.optimization_barrier((jnp.where(has_nan, np.nan, best), winner))
 
     def picked(x: jax.Array) -> jax.Array:
-        taps = _taps(windows, x, 0)
-        return functools.reduce(jnp.add, (jnp.where(winner == i, y, 0) for i, y in enumerate(taps)))
+        total: Any = 0
+        for firsts, cells in _overlapped_cells(windows, x, 0):
+            number: Any = np.int8(0)
+            is_read: Any = np.True_
+            for axis, first, taps in zip(windows.places, firsts, windows.pooled_taps):
+                tap = lax.broadcasted_iota(np.int8, cells.shape, axis) + np.int8(first)
+                number, is_read = number * np.int8(taps) + tap, is_read & (tap >= 0) & (tap < taps)
+            wins = is_read & (jnp.expand_dims(winner, windows.places) == number)
+            total += jnp.where(wins, cells, 0)
+        return total.sum(windows.places)
 
     return result, lean_tangent(picked, tangents[0])
 
 
 def _taps(windows: _Windows, x: jax.Array, fill: float) -> list[jax.Array]:
-    """Returns an array for each tap, which holds the element of `x` that it reads in each window.
+    """Returns an array for each tap, with the element of `x` that it reads in each window."""
+    found = {}
+    for firsts, cells in _overlapped_cells(windows, x, fill):
+        for place in np.ndindex(*(cells.shape[axis] for axis in windows.places)):
+            tap = np.add(firsts, place)
+            if np.all((tap >= 0) & (tap < windows.pooled_taps)):
+                own = dict(zip(windows.places, place))
+                found[*tap] = cells[*(own.get(axis, slice(None)) for axis in range(cells.ndim))]
+    return [found[tap] for tap in sorted(found)]
 
-    An axis is first split by the remainder modulo its stride. The transpose of that is a
-    concatenation, where strided slices would give a pad between all pixels for each tap.
+
+def _overlapped_cells(
+    windows: _Windows, x: jax.Array, fill: float
+) -> Iterator[tuple[list[int], jax.Array]]:
+    """Cuts `x` into cells that are a stride long, and lines up each that a window overlaps.
+
+    A pooled axis becomes two: the window, and the place in the cell. With each array come the taps
+    that its first places meet. The transpose of this is a few broadcasts, where strided slices
+    would give a pad between all pixels for each tap.
     """
-    arrays, value = [x], np.asarray(fill, x.dtype)
+    value = np.asarray(fill, x.dtype)
+    ends = [(0, -size % stride, 0) for size, stride in zip(x.shape, windows.strides)]
+    cells = lax.pad(x, value, ends)
+    for axis in reversed(windows.pooled):
+        cells = cells.reshape(
+            *cells.shape[:axis], -1, windows.strides[axis], *cells.shape[axis + 1 :]
+        )
 
-    def padded(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
-        edges = [(before, after, 0) if each == axis else (0, 0, 0) for each in range(array.ndim)]
-        return lax.pad(array, value, edges) if before or after else array
+    def along(axis: int, place: int) -> list[tuple[int, tuple[int, int, int]]]:
+        taps, stride = windows.taps[axis], windows.strides[axis]
+        before, after = windows.padding[axis]
+        surplus = (before + x.shape[axis] + after - taps) // stride + 1 - cells.shape[place - 1]
+        shifts = range(-before // stride, (taps - 1 - before) // stride + 1)
+        return [(before + shift * stride, (-shift, surplus + shift, 0)) for shift in shifts]
 
-    for axis, (size, taps, stride, (before, after)) in enumerate(zip(x.shape, *windows)):
-        positions, length = (before + size + after - taps) // stride + 1, ceil_div(size, stride)
-        along = []
-        for array in arrays:
-            phases = [array]
-            if stride > 1:
-                array = padded(array, axis, 0, round_up(size, stride) - size)
-                shape = (*array.shape[:axis], length, stride, *array.shape[axis + 1 :])
-                phases = list(jnp.unstack(array.reshape(shape), axis=axis + 1))
-            for shift, phase in (divmod(tap - before, stride) for tap in range(taps)):
-                along.append(padded(phases[phase], axis, -shift, positions + shift - length))
-        arrays = along
-    return arrays
+    for choice in itertools.product(*map(along, windows.pooled, windows.places)):
+        moved = {place - 1: edges for place, (_, edges) in zip(windows.places, choice)}
+        edges = [moved.get(axis, (0, 0, 0)) for axis in range(cells.ndim)]
+        yield [first for first, _ in choice], lax.pad(cells, value, edges)

@@ -83,6 +83,8 @@ LAYERS = {
     "ImplicitGemm transposed": (layer((2, 5, 6, 64), 64, 3, spacing=2), False, SLOW),
     "ImplicitGemm float32": (layer((2, 70, 40), 24, 3, dtype=np.float32), False, SLOW),
     "ImplicitGemm groups": (layer((2, 70, 128), 128, 3, groups=2), False, SLOW),
+    "ImplicitGemm patches": (layer((3, 63, 15, 64), 64, 3, dtype=np.float32), True, SLOW),
+    "ImplicitGemm large patches": (layer((24, 64, 64, 128), 128, 3), True, GPU),
     "ImplicitGemm large": (layer((37, 28, 28, 256), 520, 3), False, GPU),
     "ImplicitGemm large by image": (layer((150, 32, 31, 128), 320, 1), True, GPU),
     "ImplicitGemm large strided": (layer((9, 64, 64, 128), 128, 3, stride=2), True, GPU),

@@ -13,6 +13,9 @@
 //
 // A bridge needs both query tiles in shared memory. With room for one, each tile ends in a drain
 // and the next opens with a first step.
+//
+// In 8 bits the softmax takes longer than both GEMMs. So a warpgroup runs the three in turn, which
+// frees the registers for one more warpgroup to fill the pauses.
 #pragma once
 
 #include "attention/flash/forward_producer.cuh"
@@ -34,7 +37,8 @@ struct ForwardMainloop {
   static constexpr int kThreads = Block::kThreads;
   // Two warpgroups whose steps run on across tiles fall into turns by themselves, unless the warps
   // that load small pages keep disturbing them.
-  static constexpr bool kPingPong = kWarpgroups > 2 || kQueryStages == 1 || Storage::kSharesLoads;
+  static constexpr bool kPingPong =
+      !Config::quantised && (kWarpgroups > 2 || kQueryStages == 1 || Storage::kSharesLoads);
 
   static_assert(!Config::quantised || !Storage::kStagesBias);
 
@@ -52,7 +56,34 @@ struct ForwardMainloop {
     ForwardProducts<Config> products;
     Fragment<kValue> output;
 
-    DEVICE void run() {
+    DEVICE void run_in_turn() {
+      output.clear();
+      while (next_tile()) {
+        products.start_rows(arguments.kv, patch_of(work),
+                            shared.first_tokens[query_state.stage()].load());
+        start_softmax();
+        NO_UNROLL for (bool first = true, last = false; !last; first = false) {
+          const Step step = multiply_keys(first);
+          ping_pong.pass_turn();
+          release_stored_tile();
+          shared.value_pipeline.consumer_wait(key_state);
+          wgmma_wait<0>(scores);
+          softmax_step(step);
+          products.add_values(output, softmax.rescale, scores, shared.values[key_state.stage()],
+                              [&] { shared.key_pipeline.consumer_release_after_loads(key_state); });
+          shared.value_pipeline.consumer_release(key_state);
+          key_state.advance();
+          last = step.flags & Step::kLast;
+        }
+        query_state.advance();
+        epilogue(softmax.finish(arguments.problem));
+        if constexpr (kQueryStages == 1) release_stored_tile();
+      }
+      release_stored_tile();
+      ping_pong.finish();
+    }
+
+    DEVICE void run_overlapped() {
       output.clear();
       next_tile();
       bool last = first_step();
@@ -95,7 +126,7 @@ struct ForwardMainloop {
     // Each kind of step returns whether it was the last of its query tile.
 
     DEVICE bool first_step() {
-      const Step step = multiply_keys<true>();
+      const Step step = multiply_keys(true);
       ping_pong.pass_turn();
       start_softmax();
       wgmma_wait<0>(scores);
@@ -104,20 +135,20 @@ struct ForwardMainloop {
     }
 
     DEVICE bool middle_step() {
-      const Step step = multiply_keys<false>();
+      const Step step = multiply_keys(false);
       multiply_values();
       ping_pong.pass_turn();
       release_stored_tile();
       wgmma_wait<1>(scores);
       const bool rescaled = softmax_step(step);
       finish_values();
-      if (rescaled && !Config::quantised) output.scale_rows(softmax.rescale);
+      if (rescaled) output.scale_rows(softmax.rescale);
       return end_step(step);
     }
 
     // The first keys of one query tile, and the last values of the one before.
     DEVICE bool bridge_step() {
-      const Step step = multiply_keys<true>();
+      const Step step = multiply_keys(true);
       multiply_values();
       ping_pong.pass_turn();
       const Result result = softmax.finish(arguments.problem);
@@ -138,15 +169,12 @@ struct ForwardMainloop {
     }
 
     // Issues S = Q K^T, in this warpgroup's turn.
-    template <bool FIRST>
-    DEVICE Step multiply_keys() {
+    DEVICE Step multiply_keys(bool is_first) {
       shared.key_pipeline.consumer_wait(key_state);
       const Step step = shared.steps[key_state.stage()].load();
-      if constexpr (FIRST && Config::quantised)
-        products.start_rows(arguments.kv, patch_of(work),
-                            shared.first_tokens[query_state.stage()].load());
-      if constexpr (FIRST && Storage::kFetchesBias)
-        shared.bias[warp].fetch(patch_of(work, step.column));
+      if constexpr (Storage::kFetchesBias) {
+        if (is_first) shared.bias[warp].fetch(patch_of(work, step.column));
+      }
       ping_pong.wait_turn();
       wgmma_fence();
       products.multiply_keys(scores, shared.rows[query_state.stage()].queries.rows(warp / 4 * 64),
@@ -167,7 +195,7 @@ struct ForwardMainloop {
       scores.pin();
       if constexpr (Storage::kStagesBias)
         shared.value_pipeline.hold_back_wgmma_wait(key_state.previous());
-      products.finish_values(output, shared.values[key_state.previous().stage()]);
+      wgmma_wait<0>(output);
       shared.value_pipeline.consumer_release(key_state.previous());
     }
 
@@ -179,14 +207,13 @@ struct ForwardMainloop {
       }
     }
 
-    // S becomes P. The keys are released as soon as nothing more is read from their stage. Returns
-    // whether O must be rescaled.
+    // S becomes P. 16-bit keys are released as soon as nothing more is read from their stage.
+    // Returns whether O must be rescaled.
     DEVICE bool softmax_step(Step step) {
       const int next_column =
           Storage::kFetchesBias ? shared.next_columns[key_state.stage()].load() : 0;
       if constexpr (Config::quantised) {
         products.dequantise(scores, shared_address(&shared.key_scales[key_state.stage()]));
-        shared.key_pipeline.consumer_release_after_loads(key_state);
       } else if constexpr (!Storage::kStagesBias) {
         shared.key_pipeline.consumer_release(key_state);
       }
@@ -221,7 +248,7 @@ struct ForwardMainloop {
     }
 
     DEVICE bool end_step(Step step) {
-      products.keep_weights(scores, softmax.rescale);
+      products.keep_weights(scores);
       key_state.advance();
       return step.flags & Step::kLast;
     }
@@ -231,12 +258,15 @@ struct ForwardMainloop {
       const int stage = query_state.previous().stage();
       const Work done = shared.work[stage].load();
       softmax.report_max(result, patch_of(done), arguments.mode.queries_per_tile());
-      output.scale_rows(result.normaliser);
+      float factors[2] = {result.normaliser[0], result.normaliser[1]};
+      if constexpr (Storage::kNarrow || Config::quantised) {
+        UNROLL for (float& each : factors) each *=
+            arguments.problem.value_scale.at(done.batch, done.head);
+      }
+      output.scale_rows(factors);
       if constexpr (Config::quantised)
         products.scale_channels(output, arguments.kv, done.batch,
                                 done.head / arguments.problem.group);
-      if constexpr (Storage::kNarrow || Config::quantised)
-        output.scale(arguments.problem.value_scale.at(done.batch, done.head));
       arguments.mode.store(output, result.log_sum_exp, patch_of(done), part_in(stage),
                            shared.rows[stage].output, arguments.log_sum_exps);
       storing = true;
@@ -281,6 +311,13 @@ struct ForwardMainloop {
           if constexpr (Storage::kSharesLoads)
             follow_orders<Mode::kReadsKeysOnce>(arguments.kv, shared, 1 + warp);
         },
-        [&](int warp) { Consumer{arguments, shared, warp}.run(); });
+        [&](int warp) {
+          Consumer consumer{arguments, shared, warp};
+          if constexpr (Config::quantised) {
+            consumer.run_in_turn();
+          } else {
+            consumer.run_overlapped();
+          }
+        });
   }
 };

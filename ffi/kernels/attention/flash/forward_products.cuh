@@ -1,9 +1,4 @@
-// The two products of the forward's mainloop, in 16 bits or in 8. Both kinds have one interface:
-//
-//   multiply_keys    issues S = Q K^T
-//   keep_weights     rounds P to be the register operand of P V
-//   multiply_values  issues P V
-//   finish_values    waits for that, after which O includes it
+// The two products of the forward's mainloop, S = Q K^T and O += P V, in 16 bits or in 8.
 #pragma once
 
 #include "attention/kv_loader.cuh"
@@ -26,17 +21,14 @@ struct WideProducts {
     gemm<Element, Config::head_size>(scores, queries, keys.rows(), false);
   }
 
-  DEVICE void keep_weights(const Scores& scores, const float (&)[2]) {
-    weights = scores.template packed<Element>();
-  }
+  DEVICE void keep_weights(const Scores& scores) { weights = scores.template packed<Element>(); }
 
+  // Issues P V.
   DEVICE void multiply_values(Output& output, const ValueTile& values) {
     wgmma_fence(weights, output);
     gemm<Element>(output, weights, values.columns(), true);
     wgmma_commit();
   }
-
-  static DEVICE void finish_values(Output& output, const ValueTile&) { wgmma_wait<0>(output); }
 };
 
 // The operands that the kernels of attention/quantised/ have written.
@@ -72,16 +64,13 @@ template <class Config>
 struct QuantisedProducts {
   static constexpr int kKeys = Config::keys, kValue = Config::value_size;
   // The columns of P V that the registers have room for at once.
-  static constexpr int kPiece = kValue > 128 ? 64 : kValue;
+  static constexpr int kPiece = imin(kValue, 128);
   using Scores = Fragment<kKeys>;
   using Output = Fragment<kValue>;
   using QueryTile = Tile<64 * Config::warpgroups, Config::head_size / 2>;
   using KeyTile = Tile<kKeys, Config::head_size / 2>;
   using ValueTile = Tile<kValue, kKeys / 2>;
 
-  PackedFragment<kKeys / 2> weights;
-  Fragment<kPiece> piece;
-  float rescale[2];  // What O must be multiplied by, to be on the scale of the weights.
   float query_scales[2], offsets[2];
 
   // `first_token` is that of the tile's first row.
@@ -112,20 +101,22 @@ struct QuantisedProducts {
     }
   }
 
-  DEVICE void keep_weights(const Scores& scores, const float (&own_rescale)[2]) {
+  // O = O rescale + P V. meanwhile() runs while the first GEMM is in flight.
+  template <class Meanwhile>
+  static DEVICE void add_values(Output& output, const float (&rescale)[2], const Scores& scores,
+                                const ValueTile& values, Meanwhile meanwhile) {
+    PackedFragment<kKeys / 2> weights;
     UNROLL for (int word = 0; word < kKeys / 8; ++word) {
       const int i = word / 2 * 8 + word % 2 * 2;
       weights.pairs[word] =
           pack_bytes<Float8E4M3>(scores[i], scores[i + 1], scores[i + 4], scores[i + 5]);
     }
-    rescale[0] = own_rescale[0], rescale[1] = own_rescale[1];
-  }
-
-  DEVICE void multiply_values(Output&, const ValueTile& values) { multiply_piece(values, 0); }
-
-  DEVICE void finish_values(Output& output, const ValueTile& values) {
     UNROLL for (int column = 0; column < kValue; column += kPiece) {
-      if (column > 0) multiply_piece(values, column);
+      Fragment<kPiece> piece;
+      wgmma_fence(weights);
+      gemm<typename Config::Stored>(piece, weights, values.rows(column), false);
+      wgmma_commit();
+      if (column == 0) meanwhile();
       wgmma_wait<0>(piece);
       UNROLL for (int i = 0; i < piece.kSize; ++i) {
         float& sum = output[column / 2 + i];
@@ -143,13 +134,6 @@ struct QuantisedProducts {
           from.value_scales.template load<Vector<float, 2>>(first + output.column_step(i));
       UNROLL for (int j = 0; j < 4; ++j) output[i + j] *= pair.at[j % 2];
     }
-  }
-
- private:
-  DEVICE void multiply_piece(const ValueTile& values, int column) {
-    wgmma_fence(weights);
-    gemm<typename Config::Stored>(piece, weights, values.rows(column), false);
-    wgmma_commit();
   }
 };
 

@@ -36,14 +36,15 @@ struct QuantiseVectors {
     if (!work.is_needed()) return;
     const int part = thread_index() % kLanes;
     const int first = work.tile * Config::tile + thread_index() / kLanes;
-    PackedVector<typename Config::Stored, kOwn> stored[kRounds];
-    UNROLL for (int i = 0; i < kRounds; ++i) {
-      stored[i] = source.template load<kOwn>(work, first + i * kAtOnce, part * kOwn);
-    }
-    UNROLL for (int i = 0; i < kRounds; ++i) {
+    // With few registers, other blocks' loads overlap this one's arithmetic.
+    auto next = source.template load<kOwn>(work, first, part * kOwn);
+    NO_UNROLL for (int round = 0; round < kRounds; ++round) {
       float values[kOwn];
-      UNROLL for (int j = 0; j < kOwn; ++j) values[j] = value_at(stored[i], j);
-      quantise(arguments, work, first + i * kAtOnce, part, values);
+      UNROLL for (int j = 0; j < kOwn; ++j) values[j] = value_at(next, j);
+      const int position = first + round * kAtOnce;
+      if (round + 1 < kRounds)
+        next = source.template load<kOwn>(work, position + kAtOnce, part * kOwn);
+      quantise(arguments, work, position, part, values);
     }
   }
 

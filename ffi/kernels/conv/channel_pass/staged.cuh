@@ -1,7 +1,9 @@
 // A channel pass on the sums of a wgmma kernel, in place of its stores.
 //
-// A warp's 16 rows go through a panel of its staging buffer. Each lane then reads four bytes of a
-// row, so that it keeps to its own channels and the warp moves whole lines of memory.
+// A warp writes its rows to its staging buffer. Each lane then reads a few neighbouring channels of
+// one row after another, so that it keeps to its own channels and the warp moves whole lines of
+// memory. The rows that are still staged at the end can wait for the next tile's product, during
+// which the warp is otherwise idle.
 #pragma once
 
 #include "common/staging.cuh"
@@ -36,124 +38,163 @@ struct Runs {
   }
 };
 
-// A warp's pass over the COLUMNS channels from `channel` on, which stay the same throughout a run.
-// `pixel` is the place in the array of the row whose number is the lane's modulo 16, or -1 if that
-// row has none. The array has fewer than 2^31 elements.
-template <class Config, int COLUMNS>
+// A warp's pass over BLOCKS x 16 rows of each tile, and over the COLUMNS channels from `channel`
+// on, which stay the same throughout a run. `pixel_of(block, row)` is a row's place in the array,
+// or -1 if it has none. The array has fewer than 2^31 elements.
+template <class Config, int BLOCKS, int COLUMNS>
 class StagedPass {
   using Pass = ChannelPass<Config>;
-  using Value = typename Pass::Value;
-  static constexpr int kVector = 4 / sizeof(Value), kPanelColumns = kWarp * kVector;
-  static constexpr int kPanels = ceil_div(COLUMNS, kPanelColumns);
-  // With few channels, groups of this many lanes take different rows, and have slots of their own.
-  static constexpr int kLanes = COLUMNS <= 8 * kVector ? 8 : COLUMNS <= 16 * kVector ? 16 : 32;
-  static constexpr int kGroups = kWarp / kLanes, kGroupRows = 16 / kGroups;
-  static constexpr int kAtOnce = imin(kGroupRows, Pass::kOperands <= 1 && COLUMNS <= 256 ? 8 : 4);
+  using Value = typename Config::Result;
+  using Staging = EpilogueStaging<Config::staging_panels>;
+  static constexpr int kVector = COLUMNS > 128 ? 8 : 4;
+  static_assert(!Config::has_pass || (COLUMNS <= kWarp * kVector && kVector * sizeof(Value) <= 16));
+  // With few channels, groups of this many lanes take different rows.
+  static constexpr int kLanes = COLUMNS > 64 ? 32 : COLUMNS > 32 ? 16 : COLUMNS > 16 ? 8 : 4;
+  static constexpr int kGroups = kWarp / kLanes;
+
+  // The rows are staged in slabs of eight, as many at once as there is room for and lanes to
+  // follow.
+  static constexpr int kRowBytes = round_up(COLUMNS * sizeof(Value), kPanelRowBytes);
+  static constexpr int kRoom = sizeof(Staging) / (8 * kRowBytes);
+  static_assert(!Config::has_pass || kRoom > 0);
+  static constexpr int kSlabs = kRoom >= 4 && BLOCKS % 2 == 0 ? 4 : kRoom >= 2 ? 2 : 1;
+  static constexpr int kRows = 8 * kSlabs;
+
+  // A lane has a batch of rows on their way, whose operands fill about 16 registers.
+  static constexpr int kRowWords = imax(Pass::kOperands, 1) * kVector * sizeof(Value) / 4;
+  static constexpr int kBatch = imin(kRowWords > 4 ? 2 : 4, kRows / kGroups);
+  struct Row {
+    int start;  // In the array. It is negative if the row is absent.
+    typename Pass::template Operands<kVector> operands;
+  };
 
  public:
-  DEVICE explicit StagedPass(const Pass& pass) : pass_(pass) {}
+  DEVICE StagedPass(const Pass& pass, const Global<Value>& output, Staging& staging, int channel)
+      : pass_(pass),
+        output_(output),
+        staging_(shared_address(&staging)),
+        channel_(channel + lane_index() % kLanes * kVector) {}
 
-  // Call this while the product runs, so that `add` finds its operands in the L2 cache.
-  DEVICE void prefetch(int pixel, int channel) const {
-    UNROLL for (int panel = 0; Pass::kOperands > 0 && panel < kPanels; panel += 2) {
-      const int column = (panel + fresh_lane_index() / 16) * kPanelColumns;
-      if (pixel >= 0 && is_present(channel, column)) {
-        pass_.prefetch(i64(pixel) * pass_.channels + channel + column);
+  // Call this while a tile's product runs, so that the pass finds its operands in the L2 cache.
+  template <class PixelOf>
+  DEVICE void prefetch(PixelOf pixel_of) const {
+    constexpr int kLineColumns = 128 / sizeof(Value);
+    UNROLL for (int block = 0; Pass::kOperands > 0 && block < BLOCKS; ++block) {
+      const int lane = fresh_lane_index(), pixel = pixel_of(block, lane % 16);
+      const int first = shuffle(channel_, 0);
+      UNROLL for (int pair = 0; pair < COLUMNS; pair += 2 * kLineColumns) {
+        const int column = pair + lane / 16 * kLineColumns;
+        if (pixel >= 0 && column < COLUMNS && first + column < pass_.channels) {
+          pass_.prefetch(pixel * pass_.channels + first + column);
+        }
       }
     }
   }
 
-  DEVICE void add(const Fragment<COLUMNS>& fragment, Tile<16, kPanel>& panel, int image, int pixel,
-                  int channel, Global<Value> output) {
-    const int lane = fresh_lane_index(), word = lane % kLanes;
-    const int first_row = lane / kLanes * kGroupRows;
-    const int own = channel + word * kVector, row_start = pixel * pass_.channels;
-    auto has_panel = [&](int p) { return is_present(channel, p * kPanelColumns + word * kVector); };
-
-    // A batch is kAtOnce rows of one panel. Its operands are loaded during the batch before it.
-    struct Batch {
-      int starts[kAtOnce];  // Negative for a row that is absent.
-      typename Pass::template Operands<kVector> operands[kAtOnce];
-    };
-    auto load = [&](int p, int first) {
-      Batch batch;
-      const int absent = has_panel(p) ? 0 : -1;
-      UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        const int at = batch.starts[i] = shuffle(row_start, first_row + first + i) | absent;
-        batch.operands[i] = pass_.template load<kVector>(own + p * kPanelColumns, at, at >= 0);
+  // Finishes the previous tile and begins this one. A run has a slot for each of `warps` warps.
+  template <class PixelOf>
+  DEVICE void begin(const Fragment<COLUMNS> (&blocks)[BLOCKS], PixelOf pixel_of, const Runs& runs,
+                    Runs::Place place, int warp, int warps) {
+    UNROLL for (int first = 0; first < 2 * BLOCKS; first += kSlabs) {
+      finish();
+      if (first == 0) {
+        image_ = runs.image(place);
+        affine_ = pass_.template affine<kVector>(image_, channel_, has_channels());
       }
-      return batch;
-    };
-
-    Batch next = load(0, 0);
-    const float count = sums_[0].count;  // Between tiles, one register holds that of every panel.
-    UNROLL for (int p = 0; p < kPanels; ++p) {
-      sums_[p].count = count;
-      const int column = own + p * kPanelColumns;
-      const auto affine = pass_.template affine<kVector>(image, column, has_panel(p));
-      sync_warp();  // Every lane has read the previous panel.
-      stage(fragment, panel, p * kPanelColumns, lane);
+      const u32 lane = fresh_lane_index(), row = 8 * first + lane % kRows;
+      row_start_ = pixel_of(kRows > 16 ? row / 16 : first / 2, row % 16) * pass_.channels;
+      row_ = 0;
+      UNROLL for (int i = 0; i < kBatch; ++i) batch_[i] = load(i, lane);
+      sync_warp();  // Every lane has read the previous rows.
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        stage(blocks[(first + slab) / 2], (first + slab) % 2, 8 * slab, lane);
+      }
       sync_warp();  // Lanes read what others wrote.
+    }
+    if (runs.ends_run(place)) slot_ = runs.slot(place) * warps + warp;
+  }
 
-      // Unrolled, this spills: the compiler moves loads far ahead and additions far back.
-      NO_UNROLL for (int first = 0; first < kGroupRows; first += kAtOnce) {
-        const Batch batch = next;
-        const bool ends_panel = first + kAtOnce == kGroupRows;
-        next = load(p + ends_panel, ends_panel ? 0 : first + kAtOnce);
-        PackedVector<Value, kVector> values[kAtOnce];
-        UNROLL for (int i = 0; i < kAtOnce; ++i) {
-          const u32 chunk = panel.chunk(first_row + first + i, word / 4 * 8);
-          values[i] = load_shared<PackedVector<Value, kVector>>(chunk + word % 4 * 4);
-        }
-        UNROLL for (int i = 0; i < kAtOnce; ++i) {
-          const int at = batch.starts[i];
-          const auto result =
-              pass_.apply(values[i], batch.operands[i], affine, sums_[p], at >= 0, i == 0);
-          const auto place = pass_.place(output, column, at);
-          if (at >= 0) place.store(0, result);
-        }
-      }
+  // Does a batch of the tile's rows, if any are left, and starts the loads of the next.
+  DEVICE void advance() {
+    if (row_ == kRows) return;
+    const u32 lane = fresh_lane_index(), row = row_ + lane / kLanes;
+    row_ += kBatch * kGroups;
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const auto values = read(row + i * kGroups, lane % kLanes);
+      const int at = batch_[i].start;
+      const bool leads = i * kGroups % 8 == 0;
+      const auto result = pass_.apply(values, batch_[i].operands, affine_, sums_, at >= 0, leads);
+      const auto place = pass_.place(output_, 0, at);
+      if (at >= 0) place.store(0, result);
+      batch_[i] = load(i, lane);
     }
   }
 
-  // If the tile ends a run, writes the sums and starts new ones. A run has `warps` slots.
-  DEVICE void end_tile(const Runs& runs, Runs::Place place, int channel, int warp, int warps) {
-    if (!runs.ends_run(place)) return;
-    const int lane = fresh_lane_index();
-    const int slot = (runs.slot(place) * warps + warp) * kGroups + lane / kLanes;
-    const float count = sums_[0].count;
-    UNROLL for (int p = 0; p < kPanels; ++p) {
-      sums_[p].count = count;
-      const int column = p * kPanelColumns + lane % kLanes * kVector;
-      UNROLL for (int c = 0; c < kVector; ++c) {
-        if (!is_present(channel, column)) break;
-        pass_.write(sums_[p].partial(c), runs.image(place), slot, channel + column + c);
+  // Does the rest of the tile. If that ends a run, writes the sums and starts new ones.
+  DEVICE void finish() {
+    NO_UNROLL while (row_ < kRows) advance();
+    row_ = kRows;  // Shows the compiler that nothing of the tile is needed any more.
+    if (slot_ < 0) return;
+    const bool writes = fresh_lane_index() < kLanes && has_channels();
+    UNROLL for (int c = 0; c < kVector; ++c) {
+      auto own = sums_.partial(c);
+      UNROLL for (int lanes = kLanes; lanes < kWarp; lanes *= 2) {
+        own.merge({shuffle_xor(own.count, lanes), shuffle_xor(own.first, lanes),
+                   shuffle_xor(own.second, lanes), shuffle_xor(own.origin, lanes)});
       }
-      sums_[p] = {};
+      if (writes) pass_.write(own, image_, slot_, channel_ + c);
     }
+    sums_ = {}, slot_ = -1;
   }
 
  private:
-  DEVICE bool is_present(int channel, int column) const {
-    return column < COLUMNS && channel + column < pass_.channels;
+  DEVICE bool has_channels() const {
+    const bool is_spare = kLanes * kVector > COLUMNS && lane_index() % kLanes * kVector >= COLUMNS;
+    return !is_spare && channel_ < pass_.channels;
   }
 
-  static DEVICE void stage(const Fragment<COLUMNS>& fragment, Tile<16, kPanel>& panel, int first,
-                           int lane) {
-    UNROLL for (int column = 0; column < imin(kPanelColumns, COLUMNS - first); column += 16) {
-      if constexpr (is_same<Value, float>) {
-        UNROLL for (int i = 0; i < 8; i += 2) {
-          const int own = column + fragment.column_step(i) + lane % 4 * 2;
-          const float* pair = fragment.values + (first + column) / 2 + i;
-          store_shared(panel.chunk(lane / 4 + 8 * fragment.half(i), own / 4 * 8) + own % 4 * 4,
-                       Vector<float, 2>{pair[0], pair[1]});
+  DEVICE Row load(int i, u32 lane) const {
+    const u32 start = shuffle(row_start_, (row_ + lane / kLanes + i * kGroups) % kWarp);
+    const int at = has_channels() && row_ < kRows ? int(start + channel_) : -1;
+    return {at, pass_.template load<kVector>(0, at, at >= 0)};
+  }
+
+  // As in a Tile, the order of a row's 16-byte chunks is XORed with its number.
+  DEVICE u32 address(u32 row, u32 byte) const {
+    return staging_ + row * kRowBytes + (byte ^ row % 8 * 16);
+  }
+
+  DEVICE void stage(const Fragment<COLUMNS>& block, int half, int first_row, u32 lane) const {
+    if constexpr (is_same<Value, float>) {
+      UNROLL for (int i = 2 * half; i < block.kSize; i += 4) {
+        store_shared(address(first_row + lane / 4, 4 * (block.column_step(i) + lane % 4 * 2)),
+                     Vector<float, 2>{block[i], block[i + 1]});
+      }
+    } else {
+      UNROLL for (int column = 0; column < COLUMNS; column += 32) {
+        u32 pairs[4] = {};
+        UNROLL for (int i = 0; i < imin(4, (COLUMNS - column) / 8); ++i) {
+          const int own = column / 2 + 4 * i + 2 * half;
+          pairs[i] = pack<Value>(block[own], block[own + 1]);
         }
-      } else {
-        panel.write(fragment.template packed<Value, 16>(first + column), 0, column, lane);
+        store_matrices<false>(address(first_row + lane % 8, 2 * column + lane / 8 * 16), pairs);
       }
     }
   }
 
+  DEVICE PackedVector<Value, kVector> read(u32 row, int vector) const {
+    using Values = PackedVector<Value, kVector>;
+    return load_shared<Values>(address(row, imin(vector, COLUMNS / kVector - 1) * sizeof(Values)));
+  }
+
   const Pass& pass_;
-  typename Pass::template Sums<kVector> sums_[kPanels] = {};
+  const Global<Value>& output_;
+  const u32 staging_;
+  const int channel_;  // The first of this lane's.
+  int image_ = 0, slot_ = -1;
+  u32 row_ = kRows;    // The first of the next batch.
+  int row_start_ = 0;  // In the array, of the staged row that has this lane's number.
+  Row batch_[kBatch] = {};
+  typename Pass::template Affine<kVector> affine_ = {};
+  typename Pass::template Sums<kVector> sums_ = {};
 };

@@ -4,6 +4,9 @@
 // the left matrix never exists. The input gradient is the same product with the filter transposed.
 // With a stride it is launched once per phase, on that phase's taps and pixels.
 //
+// Or the taps share a patch of the input: see patches.cuh. Pixels are then numbered box by box, and
+// those past the array's edges count too.
+//
 // FP8 operands come with a scale for each image and each output channel.
 #pragma once
 
@@ -12,7 +15,7 @@
 #include "conv/channel_pass/staged.cuh"
 #include "conv/fragment_epilogue.cuh"
 #include "conv/implicit_gemm/mainloop.cuh"
-#include "conv/implicit_gemm/padded_input.cuh"
+#include "conv/implicit_gemm/patches.cuh"
 
 template <class Config>
 struct ImplicitGemm {
@@ -25,7 +28,13 @@ struct ImplicitGemm {
   static constexpr int kDepth = kPanelRowBytes / sizeof(Element);
   // If not zero, a tile has this many steps, and a block loads its slice of the filter only once.
   static constexpr int kHeldSteps = Config::held_steps;
-  using Block = WarpSpecialisation<2, producer_registers(2)>;
+  static constexpr bool kPatches = Config::patch_rows > 0;
+  // The padding of the producer's own copies. With other than zeros, all its threads take part.
+  static constexpr int kGatherMode = kPatches ? kZeros : kMode;
+  // Whether a tile's channel pass runs during the next product. A side operand needs the staging
+  // buffer then, and FP8 the registers.
+  static constexpr bool kDefersPass = !Epilogue<Config>::kHasSide && sizeof(Element) > 1;
+  using Block = WarpSpecialisation<2, Config::has_prologue ? 72 : producer_registers(2)>;
   static constexpr int kThreads = Block::kThreads;
 
   struct Arguments {
@@ -44,16 +53,18 @@ struct ImplicitGemm {
     Runs runs;
     int image_pixels;
     Global<float> image_scales, channel_scales;  // Only with FP8 operands.
+    PatchShape patch;
   };
 
-  using InputTile = Tile<kPixels, kPanel>;
+  using InputTile = Tile<kPatches ? Config::patch_rows : kPixels, kPanel>;
   using FilterTile = Tile<kTransposed ? kChannels : kPanel, kTransposed ? kPanel : kChannels>;
 
   struct Storage {
-    InputTile inputs[kStages];
+    InputTile inputs[kPatches ? kPatchStages : kStages];
     FilterTile filters[kHeldSteps ? kHeldSteps : kStages];
     EpilogueStaging<Config::staging_panels> staging[Block::kConsumerWarps];
     Pipeline<kStages> pipeline;
+    PatchBarriers patch_barriers;
 
     DEVICE FilterTile& filter(int stage, int step) { return filters[kHeldSteps ? step : stage]; }
   };
@@ -90,8 +101,7 @@ struct ImplicitGemm {
     }
   }
 
-  // Each stage gets the windows' pixels for one tap, and the filter's slice for it. One thread does
-  // this, or with other padding than zeros every thread of the producer.
+  // Each stage gets the filter's slice for one tap, and without patches the windows' pixels for it.
   static DEVICE void produce(const Arguments& arguments, Storage& shared, int warp) {
     const auto& windows = arguments.windows;
     PipelineState<kStages> state;
@@ -101,25 +111,25 @@ struct ImplicitGemm {
       const int output_in_group = arguments.group_tiles.divmod(group) * kChannels;
       const auto corner = windows.corner(work.first_pixel);
       const bool with_filter = !kHeldSteps || work.is_first;
-      const int bytes = InputTile::kBytes + with_filter * FilterTile::kBytes;
+      const int bytes = !kPatches * InputTile::kBytes + with_filter * FilterTile::kBytes;
 
       // Taps run fastest, so that they find each other's pixels in the L2 cache.
       int step = 0;
       NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
         const int input = group * arguments.group_inputs + channel;
         NO_UNROLL for (int index = 0; index < arguments.taps; ++index, ++step, state.advance()) {
-          if (!fills_stage<kMode>(warp, state.stage())) continue;
+          if (!fills_stage<kGatherMode>(warp, state.stage())) continue;
           const auto tap = windows.tap(index);
           const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
-          const u32 tile = shared.inputs[state.stage()].panel(0);
+          const u32 tile = shared.inputs[kPatches ? 0 : state.stage()].panel(0);
           const u32 barrier = shared.pipeline.full_barrier(state);
-          const bool leads = kMode == kZeros || lane_index() == 0;
+          const bool leads = kGatherMode == kZeros || lane_index() == 0;
           shared.pipeline.producer_acquire(state);
           if (leads) shared.pipeline.producer_expect(state, bytes);
-          if constexpr (kMode == kZeros) {
+          if constexpr (!kPatches && kMode == kZeros) {
             tma_load_im2col(tile, arguments.input, barrier, input, corner.at, corner.image,
                             tap.offset);
-          } else {
+          } else if constexpr (!kPatches) {
             sync_warp();  // Keeps the lanes on one stage, or a late one could miss its phase.
             arguments.input.template load<kPixels>(tile, barrier, windows, input, work.first_pixel,
                                                    tap, lane_index(), kWarp);
@@ -136,11 +146,32 @@ struct ImplicitGemm {
     });
   }
 
+  static DEVICE void produce_patches(const Arguments& arguments, Storage& shared, int thread) {
+    PatchLoader<Config> loader = {arguments.input, arguments.windows,     arguments.patch,
+                                  shared.inputs,   shared.patch_barriers, thread};
+    if (thread > 0 && !loader.kNeedsWarps) return;
+    for_tiles(arguments, [&](const Work& work) {
+      const int first = arguments.group_tiles.quotient(work.channel_tile) * arguments.group_inputs;
+      NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
+        loader.load(work.first_pixel / kPixels, first + channel);
+      }
+    });
+  }
+
   // For each tile: Y = sum over taps and channels of X W, then the epilogue and the stores.
   static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int first_row = warp / 4 * kBlocks * 64;
     const int steps = arguments.taps * ceil_div(arguments.group_inputs, kDepth);
-    auto inputs = [&](int stage, int i) { return shared.inputs[stage].rows(first_row + 64 * i); };
+    auto& staging = shared.staging[warp];
+    PatchReader<Config, InputTile> patches = {arguments.windows, arguments.patch, shared.inputs,
+                                              shared.patch_barriers.pipeline};
+    auto inputs = [&](int stage, int i) {
+      if constexpr (kPatches) {
+        return patches.rows(first_row + 64 * i);
+      } else {
+        return shared.inputs[stage].rows(first_row + 64 * i);
+      }
+    };
     auto filter = [&](int stage, int step) {
       if constexpr (kTransposed) {
         return shared.filter(stage, step).rows();
@@ -150,64 +181,65 @@ struct ImplicitGemm {
     };
 
     Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
-    int next_panel = 0;
-    StagedPass<Config, kChannels> pass(arguments.pass);
+    int next_panel = 0, worker = block_index();
+    StagedPass<Config, kBlocks, kChannels> pass(arguments.pass, arguments.output, staging,
+                                                arguments.channel_tiles.divmod(worker) * kChannels);
     for_tiles(arguments, [&](const Work& work) {
       // With a pass it never changes. The shuffle keeps the compiler from holding all that follows
       // from it.
       const int channel =
           (Config::has_pass ? uniform(work.channel_tile) : work.channel_tile) * kChannels;
       const int first_pixel = work.first_pixel + first_row + warp % 4 * 16;
-      // For the channel pass: the place in the result of the row that has this lane's number.
-      auto own_pixel = [&](int block) {
-        const int pixel = first_pixel + 64 * block + fresh_lane_index() % 16;
-        if (pixel >= (arguments.runs.image(work.place) + 1) * arguments.image_pixels) return -1;
-        return Config::scattered ? output_pixel(arguments, pixel) : pixel;
+      auto pixel_of = [&](int block, int row) {
+        const int pixel = first_pixel + 64 * block + row;
+        const int end = Config::has_pass
+                            ? (arguments.runs.image(work.place) + 1) * arguments.image_pixels
+                            : arguments.pixels;
+        return kPatches || pixel < end ? output_pixel(arguments, pixel) : -1;
+      };
+      auto row_start = [&](int block, int row) {
+        return i64(pixel_of(block, row)) * arguments.outputs + channel;
       };
       auto store = [&](Stored which) {
         const auto output = which == kResult ? arguments.output : arguments.epilogue.preactivation;
-        UNROLL for (int i = 0; i < kBlocks; ++i) {
-          const int pixel = first_pixel + 64 * i;
-          auto& staging = shared.staging[warp];
-          if constexpr (Config::has_pass) {
-            pass.add(mainloop.sums[i], staging.panels[0], arguments.runs.image(work.place),
-                     own_pixel(i), channel, output);
-          } else if constexpr (is_same<Result, float>) {
-            store_float32(arguments, output, mainloop.sums[i], pixel, channel);
+        if constexpr (Config::has_pass) {
+          pass.begin(mainloop.sums, pixel_of, arguments.runs, work.place, warp,
+                     Block::kConsumerWarps);
+          if constexpr (!kDefersPass) pass.finish();
+        }
+        UNROLL for (int i = 0; !Config::has_pass && i < kBlocks; ++i) {
+          const auto& sums = mainloop.sums[i];
+          auto own_start = [&](int row) { return row_start(i, row); };
+          if constexpr (is_same<Result, float>) {
+            store_float32(output, sums, own_start, arguments.outputs - channel);
           } else if constexpr (Config::scattered) {
-            scatter(arguments, output, staging.panels[0], mainloop.sums[i], pixel, channel);
+            scatter(output, staging.panels[0], sums, own_start, arguments.outputs - channel);
           } else {
-            staging.template send<Result>(mainloop.sums[i], next_panel, [&](u32 from, int column) {
-              tma_store(arguments.output_tiles[which], from, channel + column, pixel, 0, 0);
+            staging.template send<Result>(sums, next_panel, [&](u32 from, int column) {
+              store_panel(arguments, which, from, channel + column, first_pixel + 64 * i);
             });
           }
         }
       };
 
-      auto row_start = [&](int block, int row) -> i64 {
-        const int pixel = first_pixel + 64 * block + row;
-        if (pixel >= arguments.pixels) return -1;
-        return channel +
-               (Config::scattered ? output_row(arguments, pixel) : i64(pixel) * arguments.outputs);
-      };
       FragmentEpilogue<Config, kBlocks, kChannels, decltype(row_start)> epilogue(
-          arguments.epilogue, shared.staging[warp], channel, arguments.outputs, row_start);
+          arguments.epilogue, staging, channel, arguments.outputs, row_start);
+      if constexpr (kPatches) patches.begin_tile();
       mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter, [&](int step) {
+        if constexpr (kPatches) patches.end_step(step, steps);
+        if constexpr (Config::has_pass && kDefersPass) pass.advance();
         // By the second step the last tile's stores have left, so that this does not wait.
         if (step != imin(1, steps - 1)) return;
         epilogue.prefetch();
-        UNROLL for (int i = 0; Config::has_pass && i < kBlocks; ++i) {
-          pass.prefetch(own_pixel(i), channel);
-        }
+        if constexpr (Config::has_pass) pass.prefetch(pixel_of);
       });
+      if constexpr (kPatches) patches.end_tile();
       UNROLL for (int i = 0; sizeof(Element) == 1 && i < kBlocks; ++i) {
         dequantise(arguments, mainloop.sums[i], first_pixel + 64 * i, channel);
       }
       epilogue.finish(mainloop.sums, store);
-      if constexpr (Config::has_pass) {
-        pass.end_tile(arguments.runs, work.place, channel, warp, Block::kConsumerWarps);
-      }
     });
+    if constexpr (Config::has_pass && kDefersPass) pass.finish();
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }
 
@@ -216,7 +248,8 @@ struct ImplicitGemm {
     float of_rows[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const int pixel = imin(first_pixel + sums.row(half), arguments.pixels - 1);
-      of_rows[half] = arguments.image_scales.load(arguments.windows.corner(pixel).image);
+      const int image = arguments.windows.corner(kPatches ? pixel / kPixels : pixel).image;
+      of_rows[half] = arguments.image_scales.load(image);
     }
     UNROLL for (int i = 0; i < sums.kSize; i += 4) {
       const int own = channel + sums.first_column() + sums.column_step(i);
@@ -226,44 +259,55 @@ struct ImplicitGemm {
     }
   }
 
-  static DEVICE int output_pixel(const Arguments& arguments, int pixel) {
-    return arguments.output_pixels.of(pixel, arguments.windows, &Axis::positions);
+  // A pixel's place in the result, or -1 if it has none.
+  static DEVICE int output_pixel(const Arguments& arguments, u32 pixel) {
+    if constexpr (kPatches) {
+      return BoxCorner(arguments.windows, pixel / kPixels).pixel(arguments.patch, pixel % kPixels);
+    } else if constexpr (Config::scattered) {
+      return arguments.output_pixels.of(pixel, arguments.windows, &Axis::positions);
+    } else {
+      return pixel;
+    }
   }
 
-  static DEVICE i64 output_row(const Arguments& arguments, int pixel) {
-    return i64(output_pixel(arguments, pixel)) * arguments.outputs;
+  // Stores a staged panel of the 16 pixels from `pixel` on.
+  static DEVICE void store_panel(const Arguments& arguments, Stored which, u32 from, int channel,
+                                 u32 pixel) {
+    if constexpr (kPatches) {
+      const BoxCorner box(arguments.windows, pixel / kPixels);
+      tma_store(arguments.output_tiles[which], from, channel, box.x,
+                box.y + pixel % kPixels / kBoxWidth, box.plane);
+    } else {
+      tma_store(arguments.output_tiles[which], from, channel, pixel, 0, 0);
+    }
   }
 
-  static DEVICE void store_float32(const Arguments& arguments, Global<float> output,
-                                   const Fragment<kChannels>& sums, int first_pixel, int channel) {
+  // These two store up to `width` columns of each row whose `row_start` is not negative.
+
+  template <class RowStart>
+  static DEVICE void store_float32(Global<float> output, const Fragment<kChannels>& sums,
+                                   RowStart row_start, int width) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int pixel = first_pixel + sums.row(half);
-      if (pixel >= arguments.pixels) continue;
-      sums.store_row(half, output, output_row(arguments, pixel) + channel,
-                     arguments.outputs - channel);
+      const i64 start = row_start(sums.row(half));
+      if (start >= 0) sums.store_row(half, output, start, width);
     }
   }
 
   // A phase's pixels lie apart, which rules out a TMA store. The detour through shared memory
   // still gives each lane 16 contiguous bytes and each row a whole line.
-  static DEVICE void scatter(const Arguments& arguments, Global<Result> output,
-                             Tile<16, kPanel>& panel, const Fragment<kChannels>& sums,
-                             int first_pixel, int channel) {
+  template <class RowStart>
+  static DEVICE void scatter(Global<Result> output, Tile<16, kPanel>& panel,
+                             const Fragment<kChannels>& sums, RowStart row_start, int width) {
     const int first_row = lane_index() / 8, part = lane_index() % 8 * 8;
     i64 rows[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int pixel = first_pixel + first_row + 4 * i;
-      rows[i] = pixel < arguments.pixels ? output_row(arguments, pixel) + channel + part : -1;
-    }
+    UNROLL for (int i = 0; i < 4; ++i) rows[i] = row_start(first_row + 4 * i);
     UNROLL for (int column = 0; column < kChannels; column += kPanel) {
       sync_warp();  // Every lane has read the previous panel.
       panel.write(sums.template packed<Result, kPanel>(column), 0, 0);
       sync_warp();  // Lanes read what others wrote.
       UNROLL for (int i = 0; i < 4; ++i) {
         const auto eight = load_shared<Vector<u32, 4>>(panel.chunk(first_row + 4 * i, part));
-        if (rows[i] >= 0 && channel + column + part < arguments.outputs) {
-          output.store(rows[i] + column, eight);
-        }
+        if (rows[i] >= 0 && column + part < width) output.store(rows[i] + column + part, eight);
       }
     }
   }
@@ -273,15 +317,19 @@ struct ImplicitGemm {
     if (thread_index() == 0) {
       if constexpr (kMode == kZeros) prefetch_tensor_map(arguments.input);
       prefetch_tensor_map(arguments.filter);
+      if constexpr (kPatches) {
+        shared.patch_barriers.initialise(Config::has_prologue, Block::kConsumerWarps);
+      }
       shared.pipeline.initialise(1, Block::kConsumerWarps);
     }
     sync_block();  // Nobody may use the pipeline before its barriers are initialised.
     Block::run(
         [&] {
-          if (kMode != kZeros || elect()) produce(arguments, shared, 0);
+          if (kGatherMode != kZeros || elect()) produce(arguments, shared, 0);
         },
         [&](int warp) {
-          if constexpr (kMode != kZeros) produce(arguments, shared, 1 + warp);
+          if constexpr (kPatches) produce_patches(arguments, shared, warp * kWarp + lane_index());
+          if constexpr (kGatherMode != kZeros) produce(arguments, shared, 1 + warp);
         },
         [&](int warp) { consume(arguments, shared, warp); });
   }

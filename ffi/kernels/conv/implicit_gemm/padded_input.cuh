@@ -32,24 +32,30 @@ struct PaddedInput {
     int lines_before = first_pixel;
     int start = line * width - windows.axes[0].positions.divmod(lines_before);
     NO_UNROLL for (; start < ROWS; start += step * width) {
-      int row = imax(start, 0);
-      const auto corner = windows.corner(first_pixel + row);
-      u32 first = corner.image;  // The line's first pixel in the array.
-      UNROLL for (int i = RANK - 1; i > 0; --i) {
-        first = first * sizes[i] + padding_source<MODE>(corner.at[i] + tap.offset[i], sizes[i]);
-      }
-      first *= sizes[0];
+      const int row = imax(start, 0);
+      auto pixel = windows.corner(first_pixel + row);
+      UNROLL for (int i = 0; i < RANK; ++i) pixel.at[i] += tap.offset[i];
+      load_line(tile, barrier, channel, pixel, row, imin(start + width, ROWS));
+    }
+  }
 
-      const int end = imin(start + width, ROWS);
-      NO_UNROLL for (int x = corner.at[0] + tap.offset[0]; row < end;) {
-        const int source = padding_source<MODE>(x, sizes[0]);
-        const int run = MODE == kCircular || source == x ? imin(end - row, sizes[0] - source) : 1;
-        int own = run == 1 ? kLengths - 1 : 0;
-        NO_UNROLL while (lengths[own] > run)++ own;
-        tma_load(tile + row * kPanelRowBytes, maps[own], barrier, channel, first + source, 0, 0);
-        row += lengths[own];
-        x += lengths[own];
-      }
+  // Fills the rows from `row` to `end` with a pixel and those after it in its line.
+  DEVICE void load_line(u32 tile, u32 barrier, int channel,
+                        const typename Windows<RANK>::Corner& pixel, int row, int end) const {
+    u32 first = pixel.image;  // The line's first pixel in the array.
+    UNROLL for (int i = RANK - 1; i > 0; --i) {
+      first = first * sizes[i] + padding_source<MODE>(pixel.at[i], sizes[i]);
+    }
+    first *= sizes[0];
+
+    NO_UNROLL for (int x = pixel.at[0]; row < end;) {
+      const int source = padding_source<MODE>(x, sizes[0]);
+      const int run = MODE == kCircular || source == x ? imin(end - row, sizes[0] - source) : 1;
+      int own = run <= 1 ? kLengths - 1 : 0;
+      NO_UNROLL while (run > 1 && lengths[own] > run)++ own;
+      tma_load(tile + row * kPanelRowBytes, maps[own], barrier, channel, first + source, 0, 0);
+      row += lengths[own];
+      x += lengths[own];
     }
   }
 };

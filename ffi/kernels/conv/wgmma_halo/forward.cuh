@@ -46,6 +46,7 @@ struct WgmmaHaloConvolution {
   };
 
   using Sums = Fragment<kColumns>[kTiles];
+  using Pass = StagedPass<Config, kTiles, kColumns>;
 
   // The filter's tap for one of a window's, or -1. A line's last row may start with taps that the
   // row before has had: see GatheringLoader.
@@ -116,7 +117,7 @@ struct WgmmaHaloConvolution {
       number = runs.exists(place) ? image * runs.image_tiles + place.tile : boxes.count;
     };
     if constexpr (Config::has_pass) move_to(runs.start(number));
-    StagedPass<Config, kColumns> pass(arguments.pass);
+    Pass pass(arguments.pass, arguments.output, staging, 0);
     Box next = boxes.box(imin(number, boxes.count - 1));
     load_filter(arguments, filter);
     loader.fetch(next, 0);
@@ -127,18 +128,14 @@ struct WgmmaHaloConvolution {
 
     NO_UNROLL while (number < boxes.count) {
       const Box box = next;
-      auto row_start = [&](int tile, int row) {
-        return i64(boxes.pixel(box, tile, first_row + row)) * outputs;
-      };
+      auto pixel_of = [&](int tile, int row) { return boxes.pixel(box, tile, first_row + row); };
+      auto row_start = [&](int tile, int row) { return i64(pixel_of(tile, row)) * outputs; };
       FragmentEpilogue<Config, kTiles, kColumns, decltype(row_start)> epilogue(
           arguments.epilogue, staging, 0, outputs, row_start);
-      auto own_pixel = [&](int tile) {
-        return boxes.pixel(box, tile, first_row + fresh_lane_index() % 16);
-      };
       const Runs::Place current = place;
       if constexpr (Config::has_pass) {
         move_to(runs.next(place));
-        UNROLL for (int i = 0; i < kTiles; ++i) pass.prefetch(own_pixel(i), 0);
+        pass.prefetch(pixel_of);
       } else {
         number += kWarpgroups * block_count();
       }
@@ -156,11 +153,11 @@ struct WgmmaHaloConvolution {
       if (number < boxes.count) loader.deposit(next, 0, halo, pipeline, state);
 
       epilogue.finish(sums, [&](Stored which) {
-        UNROLL for (int i = 0; i < kTiles; ++i) {
-          if constexpr (Config::has_pass) {
-            pass.add(sums[i], staging.panels[0], runs.image(current), own_pixel(i), 0,
-                     arguments.output);
-          } else {
+        if constexpr (Config::has_pass) {
+          pass.begin(sums, pixel_of, runs, current, warp % 4, 4);
+          pass.finish();
+        } else {
+          UNROLL for (int i = 0; i < kTiles; ++i) {
             const Point corner = boxes.coordinates(box, i, first_row);
             staging.template send<Element>(sums[i], next_panel, [&](u32 from, int column) {
               const auto [x, y, z] = corner.at;
@@ -169,7 +166,6 @@ struct WgmmaHaloConvolution {
           }
         }
       });
-      if constexpr (Config::has_pass) pass.end_tile(runs, current, 0, warp % 4, 4);
     }
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }

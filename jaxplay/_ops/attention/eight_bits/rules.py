@@ -27,9 +27,9 @@ def stores_fp8(x: Operands) -> bool:
 
 
 def tile_keys(x: Operands, spec: Spec) -> int:
-    """The keys of one step. Wide values, and options that work on each score, need registers."""
+    """The keys of one step. Options that work on each score need registers."""
     has_options = spec.mods or spec.soft_cap or not {"bias", "mask", "key_segments"}.isdisjoint(x)
-    return 64 if has_options or x.value.shape[-1] > 128 else 128
+    return 64 if has_options else 128
 
 
 def why_not(x: Operands, spec: Spec, policy: Policy) -> str | None:

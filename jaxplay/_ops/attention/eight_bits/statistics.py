@@ -72,4 +72,4 @@ def value_scales(x: Operands, seen: jax.Array) -> jax.Array:
         key_heads = min(heads, sizes.key_heads)
         grouped = x["mask"].reshape(*batch, key_heads, heads // key_heads * queries, keys)
         counts &= grouped.any(-2).mT[..., None]
-    return float8.scale_for(float8.largest(jnp.where(counts, x.value, 0), [-3]))
+    return float8.scale_for(float8.largest(x.value, [-3], counts))

@@ -2,7 +2,6 @@
 
 import math
 
-from jaxplay._ops.conv.backends.direct import folding
 from jaxplay._ops.conv.backends.implicit_gemm.tiles import padded_products
 from jaxplay._ops.conv.spec import Problem, Role
 
@@ -45,7 +44,7 @@ def _stride(problem: Problem) -> int:
 
 def _gemm_fill(problem: Problem) -> float:
     """The share of `implicit_gemm`'s panels that holds channels."""
-    read, written = folding.group_channels(problem)
+    read, written = problem.group_channels
     return read * written / padded_products(read, written, problem.dtype.itemsize)
 
 
@@ -71,7 +70,7 @@ def _with_empty_tiles(problem: Problem) -> str | None:
     if min(problem.inputs, problem.outputs) < 48 and not _is_dilated(problem):
         return "dense products that fill half a tile"
     # A short sum waits for its stores, and the empty part of a tile costs it nothing.
-    is_long = problem.taps * folding.group_channels(problem)[0] >= _LONG_SUM_TERMS
+    is_long = problem.taps * problem.group_channels[0] >= _LONG_SUM_TERMS
     if is_long and _is_large_on_gemm(problem) and _gemm_fill(problem) < 0.8:
         return "large products whose channels leave a fifth of the tiles empty"
     return None
@@ -96,7 +95,7 @@ def _pointwise(problem: Problem) -> str | None:
 
 
 def _in_float32(problem: Problem, dense: bool) -> str | None:
-    read, written = folding.group_channels(problem)
+    read, written = problem.group_channels
     # `implicit_gemm` splits a sum among blocks only in the filter gradient.
     has_few_results = math.prod(problem.shape(problem.role)) <= _FEW_RESULTS
     if dense and problem.role != Role.FILTER and has_few_results and problem.taps * read >= 4096:

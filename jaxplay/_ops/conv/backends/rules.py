@@ -80,12 +80,12 @@ def _ruins_a_stencil(problem: Problem, policy: Policy) -> bool:
 
 
 def _saves_a_pass(call: Problem, policy: Policy) -> bool:
-    """Whether the best kernel runs the channel pass, on a product that is short enough to gain."""
-    terms = call.taps * folding.group_channels(call)[0]
-    if call.channel_pass is None or terms > _MOST_TERMS_BESIDE_A_PASS:
-        return False
+    """Whether the best kernel runs a prologue, or a channel pass after a short enough product."""
     on_gemm = of_implicit_gemm(call, policy).speed == Speed.FAST
-    return runs_pass(implicit_gemm if on_gemm else direct, call, policy)
+    if on_gemm and implicit_gemm.runs_prologue(call, policy):
+        return True
+    is_short = call.taps * call.group_channels[0] <= _MOST_TERMS_BESIDE_A_PASS
+    return is_short and runs_pass(implicit_gemm if on_gemm else direct, call, policy)
 
 
 def _is_dense(problem: Problem, policy: Policy) -> bool:
@@ -103,7 +103,7 @@ def _fills_gemm_tiles(problem: Problem) -> bool:
 
 def _gemm_outruns_halo(problem: Problem, policy: Policy) -> bool:
     """Whether wgmma on partly empty tiles beats `direct`'s mma.sync, which pads much less."""
-    (read, written), size = folding.group_channels(problem), problem.dtype.itemsize
+    (read, written), size = problem.group_channels, problem.dtype.itemsize
     pixels_read = math.prod(axis.stride for axis in problem.axes)
     if problem.groups > 1 or problem.role == Role.FILTER or min(read, written) < 16:
         return False
@@ -146,7 +146,7 @@ def _multiply_adds_per_microsecond(problem: Problem, policy: Policy) -> float:
         return 40e6 if toeplitz.is_exact(problem, policy) else 400e6 / problem.dtype.itemsize
     if limits.needs_true_float32(problem, policy) or not direct.uses_tensor_cores(problem, policy):
         return 12e6
-    read, written = folding.group_channels(problem)
+    read, written = problem.group_channels
     if _fills_gemm_tiles(problem):
         rate = 300e6
     elif written < 8 and not folding.is_toeplitz(problem):

@@ -11,7 +11,16 @@ from jaxplay._dispatch.features import TRAINING, Pass
 from jaxplay._dispatch.select import Choice, Selector
 from jaxplay._dispatch.settings import Policy, Switches
 from jaxplay._ops.conv import transposed
-from jaxplay._ops.conv.backends import direct, fft, implicit_gemm, limits, padding, rules, xla
+from jaxplay._ops.conv.backends import (
+    direct,
+    fft,
+    implicit_gemm,
+    limits,
+    padding,
+    prologue,
+    rules,
+    xla,
+)
 from jaxplay._ops.conv.backends.channel_pass import plan, standalone
 from jaxplay._ops.conv.backends.implicit_gemm import quantised
 from jaxplay._ops.conv.backends.kernels import Kernels, runs_pass
@@ -30,10 +39,9 @@ class _Backend:
 
     def __post_init__(self) -> None:
         own, self.has_kernels = (self.kernels or xla).SUPPORT, self.kernels is not None
-        # A channel pass that a back end cannot fuse runs after it, and a bound may be ignored.
-        features = {
-            each: names | plan.FEATURES | {"input_bound"} for each, names in own.features.items()
-        }
+        # What a back end cannot fuse runs before or after it, and a bound may be ignored.
+        always = prologue.FEATURES | plan.FEATURES | {"input_bound"}
+        features = {each: names | always for each, names in own.features.items()}
         self.support = dataclasses.replace(own, features=features)
 
     def why_not(self, problem: Problem, policy: Policy, passes: Sequence[Pass]) -> list[Reason]:
@@ -59,17 +67,27 @@ class _Backend:
         problem = quantised.in_fp8(problem) if self._takes_8_bits(problem, policy) else problem
         return self.kernels is not None and runs_pass(self.kernels, problem, policy)
 
+    def runs_prologue(self, problem: Problem, policy: Policy) -> bool:
+        """Whether the product's own kernel applies the problem's prologue."""
+        if self.kernels is not implicit_gemm or self._takes_8_bits(problem, policy):
+            return False
+        own = problem if self.runs_pass(problem, policy) else problem.with_pass(None)
+        return implicit_gemm.runs_prologue(own, policy)
+
     def _takes_8_bits(self, problem: Problem, policy: Policy) -> bool:
         return self.kernels is implicit_gemm and quantised.why_not(problem, policy) is None
 
     def _run(self, problem: Problem, policy: Policy, x: Operands) -> Sequence[jax.Array]:
+        in_8_bits = self._takes_8_bits(problem, policy)
+        if problem.prologue is not None and not (in_8_bits or self.runs_prologue(problem, policy)):
+            problem, x = problem.without_prologue(), prologue.applied(problem.prologue, x)
         if problem.channel_pass is not None and not self.runs_pass(problem, policy):
             (value,) = self._run(problem.with_pass(None), policy, x.without_pass)
             return standalone.run(problem.channel_pass, policy, value, x.of_pass, value.dtype)
         if self.kernels is None:
             return xla.product(problem, policy, x)
-        if self._takes_8_bits(problem, policy):
-            problem, x = quantised.in_fp8(problem), quantised.operands(x)
+        if in_8_bits:
+            problem, x = quantised.in_fp8(problem), quantised.operands(problem, x, policy.device)
         problem, x = problem.under(policy), x.replace(input_bound=None)
         x = x.replace(**{name: array.astype(problem.dtype) for name, array in x.factors.items()})
         if problem.padding_mode != "zeros" and not self.kernels.pads_in_place(problem, policy):
@@ -129,7 +147,9 @@ def choose_to_run(policy: Policy, problem: Problem) -> Choice:
 
 def reference(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     """Runs a product where no back end is chosen, as on a CPU. It rounds as a GPU would."""
-    if quantised.why_not(problem, policy) is None:
+    in_8_bits = quantised.why_not(problem, policy) is None
+    problem, x = problem.without_prologue(), prologue.applied(problem.prologue, x)
+    if in_8_bits:
         problem, x = quantised.rounded(problem, x)
     return xla.product(problem, policy, x)
 
@@ -137,3 +157,8 @@ def reference(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
 def fuses_pass(choice: Choice, problem: Problem, policy: Policy) -> bool:
     """Whether the chosen back end runs the problem's channel pass in the product's own kernel."""
     return any(x.name == choice.backend and x.runs_pass(problem, policy) for x in _BACKENDS)
+
+
+def fuses_prologue(choice: Choice, problem: Problem, policy: Policy) -> bool:
+    """Whether the chosen back end applies the problem's prologue in the product's own kernel."""
+    return any(x.name == choice.backend and x.runs_prologue(problem, policy) for x in _BACKENDS)

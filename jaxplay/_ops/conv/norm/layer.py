@@ -81,24 +81,38 @@ def _before_conv(layer: Layer, of_step: StepOperands, x: Operands) -> tuple[Resu
     result = layer.step.result(of_step)
     has_bound = "reach" in of_step and layer.policy.arithmetic.allows_8_bits
     bound = layer.step.bound(of_step) if has_bound else None
-    # A convolution needs the result in memory. Without the barrier XLA would compute it again for
-    # each other reader, and so read every earlier block of a residual chain.
-    stored = result if layer.conv is None else lax.optimization_barrier(result)
-    return Results(stored), Operands(input=result, **x, input_bound=bound)
+    if layer.conv is not None and "residual" in of_step:
+        # The convolution needs it in memory. Yet XLA would compute it again for the next block's
+        # sum, and so read every earlier block of a residual chain.
+        result = lax.optimization_barrier(result)
+    return Results(result), Operands(input=result, **x, input_bound=bound)
 
 
 def _convolve(layer: Layer, x: Operands) -> Results:
     assert layer.conv is not None
-    if layer.moments is None:
-        result = primitive.product(Role.OUTPUT, x, **layer.conv_params)
-        return Results(of_conv=result, deferred=result if layer.conv.defers else None)
-    result, *sums = channel_pass.after_product(layer.moments, Role.OUTPUT, x, **layer.conv_params)
-    return Results(of_conv=result, moments=Moments(*sums))
+    if layer.moments is None and layer.conv.spec.prologue is None:
+        result, sums = primitive.product(Role.OUTPUT, x, **layer.conv_params), []
+    else:
+        result, *sums = channel_pass.after_product(
+            layer.moments, Role.OUTPUT, x, **layer.conv_params
+        )
+    deferred = result if layer.conv.defers else None
+    return Results(of_conv=result, moments=Moments(*sums) if sums else None, deferred=deferred)
 
 
 def _forward(layer: Layer, of_step: StepOperands, of_conv: Operands) -> Results:
     results, x = _before_conv(layer, of_step, of_conv)
-    return results if layer.conv is None else _convolve(layer, x)._replace(of_step=results.of_step)
+    if layer.conv is None:
+        return results
+    # With no derivative to follow, nothing else may need the step's result, so the kernel can
+    # compute it as it loads.
+    if layer.step is not None and (own := layer.step.prologue(of_step)):
+        spec = dataclasses.replace(layer.conv.spec, prologue=own[0])
+        layer, x = (
+            dataclasses.replace(layer, conv=layer.conv._replace(spec=spec)),
+            x.replace(**own[1]),
+        )
+    return _convolve(layer, x)._replace(of_step=results.of_step)
 
 
 _differentiable = jax.custom_jvp(_forward, nondiff_argnums=(0,))

@@ -1,6 +1,7 @@
 """A channel pass as a primitive: on the result of a convolution, or on the array called "output".
 
-Its results are the pass's array and its sums. Its derivatives come from the same steps apart.
+Its results are the pass's array and its sums. The convolution may have a prologue, and then needs
+no pass. The derivatives come from the same steps apart.
 """
 
 import dataclasses
@@ -31,22 +32,23 @@ from jaxplay._dispatch.settings import Policy
 from jaxplay._jaxpr.jaxprs import Equation
 from jaxplay._jaxpr.sharding_types import vary_together
 from jaxplay._ops.conv import describe, primitive
-from jaxplay._ops.conv.backends import select
+from jaxplay._ops.conv.backends import prologue, select
 from jaxplay._ops.conv.backends.channel_pass import reference, standalone
 from jaxplay._ops.conv.norm import sharing
-from jaxplay._ops.conv.operands import PASS_AFFINE, PASS_ARRAYS, Operands
+from jaxplay._ops.conv.operands import PASS_AFFINE, PASS_ARRAYS, PROLOGUE, Operands
 from jaxplay._ops.conv.spec import SUMS, ChannelPass, Problem, Role, Spec
 
 NAME = "jaxplay_channel_pass"
-_BY_IMAGE = ("input", "output", "residual", "auxiliary", "input_bound", *PASS_ARRAYS, *PASS_AFFINE)
-_RESULTS = 1 + len(SUMS)
+_BY_IMAGE: tuple[str, ...] = ("input", "output", "residual", "auxiliary", "input_bound")
+_BY_IMAGE += (*PROLOGUE, *PASS_ARRAYS, *PASS_AFFINE)
+_IN_THE_LOADS = "it normalises its input as it loads it."
 _ALONE = "it reads the array once more, as no convolution's kernel sums it."
 
 
 def after_product(
-    own: ChannelPass, role: Role, x: Operands, spec: Spec, policy: Policy, dtype: np.dtype
+    own: ChannelPass | None, role: Role, x: Operands, spec: Spec, policy: Policy, dtype: np.dtype
 ) -> Arrays:
-    """Computes a product, which saves no preactivation, and runs the pass on it."""
+    """Computes a product, which saves no preactivation, and runs any pass on it."""
     return _bind(x, role=role, spec=spec, channel_pass=own, policy=policy, dtype=dtype)
 
 
@@ -86,7 +88,7 @@ def _run(
     names: Names,
     role: Role,
     spec: Spec | None,
-    channel_pass: ChannelPass | None,  # A device's share may be the product alone.
+    channel_pass: ChannelPass | None,
     policy: Policy,
     dtype: np.dtype,
 ) -> Arrays:
@@ -100,17 +102,20 @@ def _run(
     if choice is not None:
         return choice.candidate.run(problem, policy, x)
     (value,) = select.reference(problem, policy, x.without_pass)
-    return reference.run(channel_pass, value, x.of_pass, dtype) if channel_pass else [value]
+    return reference.run(channel_pass, value, x.of_pass, dtype)
 
 
 def _value(x: Operands, role: Role, spec: Spec | None, **params: Any) -> jax.Array:
     """The array that the pass runs on."""
     if spec is None:
         return x["output"]
+    x, spec = prologue.applied(spec.prologue, x), dataclasses.replace(spec, prologue=None)
     return primitive.product(role, x.without_pass, spec=spec, **params)
 
 
-def _apart(*arrays: jax.Array, names: Names, channel_pass: ChannelPass, **params: Any) -> Arrays:
+def _apart(
+    *arrays: jax.Array, names: Names, channel_pass: ChannelPass | None, **params: Any
+) -> Arrays:
     x = Operands.named(names, arrays)
     return reference.run(channel_pass, _value(x, **params), x.of_pass, params["dtype"])
 
@@ -120,22 +125,23 @@ def _batch(
     arrays: Arrays,
     dims: Sequence[int | None],
     names: Names,
-    channel_pass: ChannelPass,
+    channel_pass: ChannelPass | None,
     **params: Any,
 ) -> Batched:
     """Folds the mapped axis into the images, each of which then has sums of its own."""
-    x = Operands.named(names, arrays)
+    x, count = Operands.named(names, arrays), 1 + (len(SUMS) if channel_pass else 0)
     if all(dim is None for dim in dims):
-        return _bind(x, channel_pass=channel_pass, **params), [None] * _RESULTS
+        return _bind(x, channel_pass=channel_pass, **params), [None] * count
     if any(dim is not None and name not in _BY_IMAGE for name, dim in zip(names, dims)):
 
         def in_two_calls(*arrays: jax.Array) -> Arrays:
-            own, policy = Operands.named(names, arrays), params["policy"]
-            return on_array(
-                channel_pass, _value(own, **params), own.of_pass, policy, params["dtype"]
-            )
+            own = Operands.named(names, arrays)
+            value = _value(own, **params)
+            if channel_pass is None:
+                return [value]
+            return on_array(channel_pass, value, own.of_pass, params["policy"], params["dtype"])
 
-        return jax.vmap(in_two_calls, tuple(dims))(*arrays), [0] * _RESULTS
+        return jax.vmap(in_two_calls, tuple(dims))(*arrays), [0] * count
 
     stacked = {
         name: mapped_axis_first(mapped, x[name], dim)
@@ -148,13 +154,13 @@ def _batch(
         rest = array.shape[2:]
         return jnp.broadcast_to(array, (*images, *rest)).reshape(images[0] * images[1], *rest)
 
-    per_image = dataclasses.replace(channel_pass, per_image=True)
+    per_image = channel_pass and dataclasses.replace(channel_pass, per_image=True)
     results = _bind(x.replace(**jax.tree.map(folded, stacked)), channel_pass=per_image, **params)
     result, *sums = (each.reshape(*images, *each.shape[1:]) for each in results)
-    if not channel_pass.per_image:
+    if channel_pass and not channel_pass.per_image:
         merged = functools.partial(reference.merged, channel_pass, 1 / images[1])
         sums = [each[:, None] for each in jax.vmap(merged)(*sums)]
-    return [result, *sums], [0] * _RESULTS
+    return [result, *sums], [0] * count
 
 
 def _facts(eqn: Equation, device: Device | None) -> Facts:
@@ -167,12 +173,15 @@ def _facts(eqn: Equation, device: Device | None) -> Facts:
     x = Operands.abstract(params["names"], types)
     problem = _problem(x, params["role"], params["spec"], own, params["dtype"])
     facts = describe.of_problem(problem, params["spec"], policy)
+    choice = select.choose_to_run(policy, problem)
+    if select.fuses_prologue(choice, problem, policy):
+        facts = dataclasses.replace(facts, reasons=[*facts.reasons, _IN_THE_LOADS])
     if own is None:
         return facts
     sums = "a norm's statistics" if own.moments else "a norm's gradients"
     if not own.moments and "scale" not in x:
         sums = "the gradients of the steps before it"
-    is_fused = select.fuses_pass(select.choose_to_run(policy, problem), problem, policy)
+    is_fused = select.fuses_pass(choice, problem, policy)
     note = f"it also sums {sums}." if is_fused else f"a second kernel sums {sums}."
     return dataclasses.replace(facts, reasons=[*facts.reasons, note])
 

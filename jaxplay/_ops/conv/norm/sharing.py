@@ -40,10 +40,10 @@ def signature(
     by_channel, result = (whole[0], whole[-1]), jax.ShapeDtypeStruct(shape, dtype)
     own = dict.fromkeys(PASS_ARRAYS, whole) | dict.fromkeys(PASS_AFFINE, by_channel)
     labels = [own.get(name) or (labels_to_split(name, spec) if spec else whole) for name in names]
-    if channel_pass is None:
-        return Signature(labels, [whole], [result], names)
-    sums = jax.ShapeDtypeStruct((shape[0] if channel_pass.per_image else 1, shape[-1]), np.float32)
     sharing = _PassSharing(channel_pass, conv, names, result, whole)
+    if channel_pass is None:
+        return Signature(labels, [whole], [result], names, sharing)
+    sums = jax.ShapeDtypeStruct((shape[0] if channel_pass.per_image else 1, shape[-1]), np.float32)
     results, types = [whole] + [by_channel] * len(SUMS), [result] + [sums] * len(SUMS)
     return Signature(labels, results, types, names, sharing)
 
@@ -51,7 +51,7 @@ def signature(
 class _PassSharing(Sharing):
     def __init__(
         self,
-        own: ChannelPass,
+        own: ChannelPass | None,
         conv: ConvSharing | None,
         names: Names,
         result: jax.ShapeDtypeStruct,
@@ -74,6 +74,8 @@ class _PassSharing(Sharing):
     def run(self, local: Function, split: Split, *arrays: jax.Array) -> Arrays:
         x, present = Operands.named(self._names, arrays), self._present(split)
         result, *sums = self._own_part(local, split, x, present)
+        if self._own is None:
+            return [result]
         summed = self._labels[self._own.per_image : -1]
         if not (axes := tuple(axis for label in summed for axis in split.line(label).axes)):
             return [result, *sums]
@@ -106,8 +108,10 @@ class _PassSharing(Sharing):
 
             return [*self._conv.run(with_pass, split, *factors.values()), *sums]
 
+        # A halo holds the padding, so any prologue comes before the exchange.
+        conv, factors = self._conv.after_prologue(factors)
         alone = functools.partial(local, names=factors.names, channel_pass=None)
-        (value,) = self._conv.run(alone, split, *factors.values())
+        (value,) = conv.run(alone, split, *factors.values())
         return reference.run(self._own, value, x.of_pass, dtype, present)
 
     def _present(self, split: Split) -> jax.Array | None:

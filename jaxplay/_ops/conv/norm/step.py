@@ -26,7 +26,7 @@ from jaxplay._ops.conv.backends.channel_pass import reference
 from jaxplay._ops.conv.fusion.activation import at_most_doubles, is_relu, lean_tangent
 from jaxplay._ops.conv.norm import primitive as channel_pass
 from jaxplay._ops.conv.norm.moments import Moments
-from jaxplay._ops.conv.operands import PASS_AFFINE, Operands
+from jaxplay._ops.conv.operands import PASS_AFFINE, PROLOGUE, Operands
 from jaxplay._ops.conv.spec import PASS_ARGUMENTS, ChannelPass
 
 _FLOAT32 = np.dtype(np.float32)
@@ -54,6 +54,16 @@ class Step(NamedTuple):
             return x["result"]
         own = ChannelPass(False, False, _forward(self.activation, "residual" in x))
         return reference.result(own, x["input"], _of_pass(x), self.dtype)
+
+    def prologue(self, x: StepOperands) -> tuple[ScalarFunction, Operands] | None:
+        """The step as a convolution's prologue, with its operands, or None if it cannot be one."""
+        if "result" in x or "residual" in x or x["input"].dtype != self.dtype:
+            return None
+        shape = len(x["input"]), x["input"].shape[-1]
+        affine = (jnp.broadcast_to(x[name], shape) for name in PASS_AFFINE)
+        return _forward(self.activation, False), Operands(
+            input=x["input"], **dict(zip(PROLOGUE, affine))
+        )
 
     def bound(self, x: StepOperands) -> jax.Array | None:
         """A limit on the result's magnitudes in each image and channel, if the reach gives one."""

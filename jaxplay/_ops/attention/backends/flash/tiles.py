@@ -109,15 +109,16 @@ def paged_tiles(call: Call) -> ForwardTiles:
 
 
 def quantised_tiles(call: Call) -> ForwardTiles:
-    """The tiles for 8-bit products, whose second copy of the output rules out a third warpgroup."""
+    """The tiles for 8-bit products. Only narrow values leave the registers for three warpgroups."""
     keys, sizes = eight_bit_rules.tile_keys(call.x, call.spec), call.sizes
     head = row_bytes(sizes.head_size // 2)
     of_stage = keys * (head + 4) + sizes.value_size * row_bytes(keys // 2)
-    of_queries = 128 * max(head, row_bytes(sizes.value_size))
+    warpgroups = 3 if sizes.value_size <= 128 else 2
+    of_queries = 64 * warpgroups * max(head, row_bytes(sizes.value_size))
     room = call.device.shared_bytes - MESSAGE_BYTES
-    room -= 8 * bias.buffer_bytes(call.bias, keys, transposed=False)
+    room -= 4 * warpgroups * bias.buffer_bytes(call.bias, keys, transposed=False)
     return next(
-        ForwardTiles(warpgroups=2, keys=keys, stages=stages, query_stages=query_stages)
+        ForwardTiles(warpgroups=warpgroups, keys=keys, stages=stages, query_stages=query_stages)
         for query_stages, stages in ((2, 4), (2, 3), (2, 2), (1, 3), (1, 2))
         if query_stages * of_queries + stages * of_stage <= room
     )

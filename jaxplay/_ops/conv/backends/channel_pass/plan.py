@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxplay._base.integers import ceil_div, next_power_of_two
 from jaxplay._codegen import source
+from jaxplay._codegen.function import ScalarFunction
 from jaxplay._cuda.arguments import Buffer, Struct, fast_divmod
 from jaxplay._cuda.kernel import Kernel, Source
 from jaxplay._cuda.plan import LaunchPlan
@@ -127,11 +128,6 @@ class Runs(NamedTuple):
 NO_GRID, NO_RUNS = SummingGrid(1, 1, 1, 1, 1), Runs(1, 1, 1, 1)
 
 
-def warp_slots(columns: int, dtype: np.dtype) -> int:
-    """The slots that a warp of a wgmma kernel fills. With few channels, its lanes form groups."""
-    return 128 // min(max(next_power_of_two(columns * dtype.itemsize), 32), 128)
-
-
 class Pass:
     """A launch's channel pass, if it has one, over values of this shape and type."""
 
@@ -161,7 +157,7 @@ class Pass:
             PassResult=result_dtype,
             NormInput=x["norm_input"].dtype if "norm_input" in x else value_dtype,
             NormSide=x["norm_side"].dtype if "norm_side" in x else value_dtype,
-            PassFunction=_function_source(own, result_dtype),
+            PassFunction=function_source(own.function, result_dtype),
             has_pass=True,
             has_pass_function=own.function is not None,
             has_skip="skip" in x,
@@ -215,12 +211,13 @@ def image_pixels(own: ChannelPass, shape: Sequence[int]) -> int:
     return math.prod(shape[own.per_image : -1])
 
 
-def _function_source(own: ChannelPass, dtype: np.dtype) -> Source:
-    if own.function is None:
+def function_source(function: ScalarFunction | None, dtype: np.dtype) -> Source:
+    """The C++ of a function of the `PASS_ARGUMENTS`, whose result is rounded to this type."""
+    if function is None:
         return Source("")
-    assert own.function.result is not None
+    assert function.result is not None
     inputs: dict[Hashable, str] = {name: name for name in PASS_ARGUMENTS}
-    result = source.for_rounding_to(dtype, own.function.result, "normalised")
+    result = source.for_rounding_to(dtype, function.result, "normalised")
     head = f"static DEVICE float apply({', '.join(f'float {name}' for name in inputs)}) {{"
     return Source(
         "\n".join([head, *source.statements(result, inputs, []), "}"]), "common/scalar.cuh"

@@ -40,13 +40,15 @@ def result(own: ChannelPass, value: jax.Array, x: Operands, dtype: np.dtype) -> 
 
 
 def run(
-    own: ChannelPass,
+    own: ChannelPass | None,
     value: jax.Array,
     x: Operands,
     dtype: np.dtype,
     present: jax.Array | None = None,
 ) -> list[jax.Array]:
     """Returns the result and the sums. Only pixels that are `present` count in those."""
+    if own is None:
+        return [value]
     stored = result(own, value, x, dtype)
     wide = stored.astype(np.float32)
 

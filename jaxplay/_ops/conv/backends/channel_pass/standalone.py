@@ -75,5 +75,7 @@ def run(
     plan.launch(kernel, grid.blocks, arguments)
     planned.add_totals()
     if result is None:
+        if is_computed_again:  # Or XLA would find the forward's steps here, and store them.
+            x = x.replace(center=jax.lax.optimization_barrier(x["center"]))
         return [reference.result(own, value, x, dtype), *plan.call(_TARGET, *planned.sums)]
     return plan.call(_TARGET, result, *planned.sums)

@@ -79,12 +79,6 @@ def mixes_images(problem: Problem, box: Sequence[int]) -> bool:
     return per_image and math.prod(box[: -len(problem.axes)]) > 1
 
 
-def group_channels(problem: Problem) -> tuple[int, int]:
-    """The channels of one group that the windows read, and those that the product writes."""
-    channels = problem.group_inputs, problem.group_outputs
-    return channels[::-1] if problem.role == Role.INPUT else channels
-
-
 def folded_axes(problem: Problem) -> FoldedAxes:
     axes, backward = axes_of(problem), problem.role == Role.INPUT
     folds = [axis.stride if backward else 1 for axis in axes]
@@ -93,7 +87,7 @@ def folded_axes(problem: Problem) -> FoldedAxes:
         folds[1] *= TOEPLITZ_ROWS if axes[1].taps > 1 and axes[1].dilation == 1 else 1
     elif problem.role != Role.FILTER and axes[2].dilation == 1:
         # Fills the eight columns of an mma.
-        folds[2] *= max(1, 8 // (math.prod(folds) * group_channels(problem)[1]))
+        folds[2] *= max(1, 8 // (math.prod(folds) * problem.group_channels[1]))
     *outer, last = map(_backward if backward else _forward, axes, folds)
     return (*outer, _in_toeplitz_units(last) if is_toeplitz(problem) else last)
 
@@ -141,7 +135,7 @@ def why_not_foldable(problem: Problem) -> list[Reason]:
     """The reasons why the halo kernels cannot run this product, or either of the other two."""
     for role in (Role.OUTPUT, Role.INPUT):
         own = dataclasses.replace(problem, role=role)
-        folded, (read, written) = folded_axes(own), group_channels(own)
+        folded, (read, written) = folded_axes(own), own.group_channels
         depth = math.prod(along.taps for along in folded) * round_up(read, 8)
         columns = round_up(math.prod(along.fold for along in folded) * written, 8)
         if (elements := problem.groups * depth * columns) > _MAX_FOLDED_ELEMENTS:

@@ -30,7 +30,7 @@ class Matrices:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.folded, self.toeplitz = folding.folded_axes(problem), folding.is_toeplitz(problem)
-        self.read, self.written = folding.group_channels(problem)
+        self.read, self.written = problem.group_channels
         self.fold = [along.fold for along in self.folded]
 
         width = problem.dtype.itemsize

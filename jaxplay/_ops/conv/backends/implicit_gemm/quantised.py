@@ -1,6 +1,7 @@
 """Dense convolutions in FP8: when they gain, and their operands with scales.
 
-XLA quantises the operands, in the same pass as any elementwise work that gives them.
+XLA quantises the operands, in the same pass as any elementwise work that gives them. Behind a norm,
+a kernel does that for the input.
 """
 
 import dataclasses
@@ -11,15 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._base.integers import ceil_div
+from jaxplay._cuda.arguments import Struct
+from jaxplay._cuda.device import Device
+from jaxplay._cuda.extension import register_target
+from jaxplay._cuda.kernel import Kernel, Source
+from jaxplay._cuda.plan import LaunchPlan
 from jaxplay._dispatch import eight_bits
 from jaxplay._dispatch.settings import Policy
 from jaxplay._ops.conv import transposed
-from jaxplay._ops.conv.backends import limits, padding
+from jaxplay._ops.conv.backends import limits, padding, prologue
+from jaxplay._ops.conv.backends.channel_pass import plan as passes
 from jaxplay._ops.conv.backends.implicit_gemm import im2col
 from jaxplay._ops.conv.backends.implicit_gemm.tiles import padded_products, panel_channels
 from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import Problem, Role
 from jaxplay._precision import float8
+
+_TARGET = register_target("jaxplay_conv_quantise_input")
+_THREADS, _VECTOR, _RESIDENT_BLOCKS = 256, 8, 3
 
 # The multiply-adds in a second on an H100, by the bytes of an operand. The second is an estimate.
 _RATES = {2: 350e12, 1: 575e12}
@@ -72,23 +82,27 @@ def _is_faster(problem: Problem) -> bool:
     return eight_bits.repays(seconds(2) - seconds(1), moved, _LAUNCHES + 2 * (not is_bounded))
 
 
-def operands(x: Operands) -> Operands:
-    """Quantises the factors, and adds an "input_scale" and a "filter_scale".
+def operands(problem: Problem, x: Operands, device: Device | None = None) -> Operands:
+    """Applies any prologue, quantises the factors, and adds an "input_scale" and a "filter_scale".
 
     The first has a value for each image, and the second for each output channel. Input channels
     have no scales of their own, as the sum runs over them. Instead each moves the size of its
     weights over to the input, which evens out large inputs that meet small weights.
     """
-    data, filter = (x[name].astype(np.float32) for name in ("input", "filter"))
+    applied = prologue.applied(problem.prologue, x)
+    data, filter = (applied[name].astype(np.float32) for name in ("input", "filter"))
     *taps, inputs, outputs = range(filter.ndim)
-    of_outputs = float8.scale_for(float8.largest(filter, [*taps, inputs]))
-    filter, of_inputs = float8.quantised(filter * (1 / of_outputs), [*taps, outputs])
+    peaks = float8.largest(filter, taps)
+    of_outputs = float8.scale_for(peaks.max(inputs, keepdims=True))
+    filter, of_inputs = float8.quantised(filter * (1 / of_outputs), [outputs], peaks / of_outputs)
     of_inputs = of_inputs.reshape(*[1] * (data.ndim - 1), -1)
     bound = None
     if "input_bound" in x:
         bound = jnp.expand_dims(x["input_bound"], range(1, data.ndim - 1)) * of_inputs
     data, of_images = float8.quantised(data * of_inputs, range(1, data.ndim), bound)
-    return x.replace(
+    if device is not None and problem.prologue is not None and bound is not None:
+        data = _quantise_input(device, problem, x, (of_inputs / of_images).reshape(len(data), -1))
+    return applied.replace(
         input=data,
         filter=filter,
         input_bound=None,
@@ -97,13 +111,41 @@ def operands(x: Operands) -> Operands:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    Element: np.dtype
+    PrologueFunction: Source
+
+
+def _quantise_input(device: Device, problem: Problem, x: Operands, factors: jax.Array) -> jax.Array:
+    """The prologue's result in FP8, times a factor for each image and channel."""
+    plan, (images, *space, channels) = LaunchPlan(device), x["input"].shape
+    result, vectors = plan.result(x["input"].shape, float8.E4M3), channels // _VECTOR
+    lanes = passes.block_vectors(vectors, _VECTOR, _THREADS)
+    resident = _RESIDENT_BLOCKS * device.multiprocessors
+    grid = passes.SummingGrid.filling(images, math.prod(space), vectors, lanes, _THREADS, resident)
+    config = _Config(problem.dtype, passes.function_source(problem.prologue, problem.dtype))
+    header = "conv/implicit_gemm/quantise_input.cuh"
+    arguments: Struct = {
+        "input": plan.operand(x["input"]),
+        "output": result,
+        "prologue": prologue.arguments(plan, x),
+        "factors": plan.operand(factors),
+        "grid": grid.arguments(),
+    }
+    plan.launch(
+        Kernel(_TARGET, header, "QuantiseInput", config, _THREADS, 0), grid.blocks, arguments
+    )
+    return plan.call(_TARGET, result)[0]
+
+
 def in_fp8(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, dtype=float8.E4M3)
+    return dataclasses.replace(problem.without_prologue(), dtype=float8.E4M3)
 
 
 def rounded(problem: Problem, x: Operands) -> tuple[Problem, Operands]:
     """The same product on float32 factors that hold what FP8 would, for other platforms."""
-    own, rank = operands(x), len(problem.axes) + 2
+    own, rank = operands(problem, x), len(problem.axes) + 2
     return dataclasses.replace(problem, dtype=np.dtype(np.float32)), x.replace(
         input=float8.widened(own["input"]) * jnp.expand_dims(own["input_scale"], range(1, rank)),
         filter=float8.widened(own["filter"])

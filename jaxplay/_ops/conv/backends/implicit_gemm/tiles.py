@@ -1,19 +1,23 @@
 """Picks implicit GEMM's tiles: the candidate with the fewest cycles under a small cost model."""
 
 import dataclasses
-from math import inf
+import functools
+import math
 from typing import NamedTuple
 
 from jaxplay._base.integers import ceil_div, round_up
 from jaxplay._cuda.device import Device
-from jaxplay._ops.conv.spec import Problem
+from jaxplay._ops.conv.backends import epilogue
+from jaxplay._ops.conv.backends.implicit_gemm import im2col, patches
+from jaxplay._ops.conv.spec import Problem, Role
+from jaxplay._ops.conv.windows import Windows, windows_of
 
 PANEL = 64
 _PANEL_ROW_BYTES = 128
 # The staging buffer has one panel for each of eight warps.
 _STAGING_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES
 _BARRIER_BYTES = 1024
-_MAX_STAGES = 8
+_MAX_STAGES, _PATCH_STAGES = 8, 2
 
 
 class GemmShape(NamedTuple):
@@ -56,7 +60,13 @@ _MULTIPLY_ADDS = 2048
 _LOADED_BYTES = 64
 _FILTER_LOADED_BYTES = 50
 _STORED_BYTES = 16
+_MEMORY_BYTES = 12
+_PASS_RESULTS = 8  # The results that go through a channel pass.
 _LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
+
+# The cycles that a patch takes to arrive, that a prologue spends on each of its pixels, and that
+# one more kernel costs.
+_PATCH_CYCLES, _PROLOGUE_CYCLES, _LAUNCH_CYCLES = 1500, 13, 4000
 
 # A short sum loads ahead during its epilogue. A long one must keep up a rate that L2 can hold.
 _LONG_SUM_STEPS, _LONG_SUM_LOADED_BYTES = 24, 56
@@ -79,10 +89,17 @@ class GemmTiles:
     staging_panels: int
     # If not zero, the filter stays in shared memory, with room for this many K-steps.
     held_steps: int = 0
+    patch_rows: int = 0  # If not zero, the taps share patches of at most this many pixels.
 
     @property
     def pixels(self) -> int:
         return 2 * self.blocks * 64
+
+    def pixels_of(self, batch: int, windows: Windows) -> int:
+        """The pixels that a launch computes. With patches, that is every pixel of every box."""
+        if not self.patch_rows:
+            return im2col.pixels(batch, windows)
+        return self.pixels * im2col.pixels(batch, patches.Patches(windows, self.pixels).of_boxes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,22 +130,32 @@ def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
 
 
 def gemm_layout(
-    device: Device, blocks: int, channels: int, stages: int, held_steps: int = 0
+    device: Device,
+    shape: GemmShape,
+    stages: int,
+    result_bytes: int = 2,
+    held_steps: int = 0,
+    patch_rows: int = 0,
 ) -> GemmTiles:
     """Divides shared memory: first `stages` stages, then the epilogue's staging, then more stages.
 
     A held filter takes what is left, so that filters of different depths share a kernel.
     """
-    step_bytes = channels * _PANEL_ROW_BYTES
+    step_bytes = shape.channels * _PANEL_ROW_BYTES
     room = device.shared_bytes - _BARRIER_BYTES - held_steps * step_bytes
-    stage_bytes = (2 * blocks * 64 + (0 if held_steps else channels)) * _PANEL_ROW_BYTES
+    room -= _PATCH_STAGES * patch_rows * _PANEL_ROW_BYTES
+    stage_rows = (0 if patch_rows else 2 * shape.blocks * 64) + (
+        0 if held_steps else shape.channels
+    )
+    stage_bytes = stage_rows * _PANEL_ROW_BYTES
     stages = min(stages, (room - _STAGING_PANEL_BYTES) // stage_bytes)
-    panels = min(blocks * channels // PANEL, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
+    whole = shape.blocks * shape.channels // panel_channels(result_bytes)
+    panels = min(whole, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
     room -= panels * _STAGING_PANEL_BYTES
     stages = min(_MAX_STAGES, room // stage_bytes)
     if held_steps:
         held_steps += (room - stages * stage_bytes) // step_bytes
-    return GemmTiles(blocks, channels, stages, panels, held_steps)
+    return GemmTiles(*shape, stages, panels, held_steps, patch_rows)
 
 
 def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int, has_pass: bool) -> int:
@@ -140,49 +167,86 @@ def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int, has_pass: 
     return device.multiprocessors // multiple * multiple
 
 
-def gemm_tiles(
-    device: Device,
-    pixels: int,
-    steps: int,
-    outputs: int,
-    groups: int,
-    has_epilogue: bool,
-    pass_images: int | None = None,
-    is_fp8: bool = False,
-) -> GemmTiles:
-    """The cheapest tiles for a forward or an input gradient.
+def gemm_tiles(device: Device, problem: Problem) -> GemmTiles:
+    """The cheapest tiles for a forward or an input gradient."""
+    gemm = _Gemm(device, problem)
+    return min(filter(gemm.can_run, gemm.candidates()), key=gemm.cycles)
 
-    `outputs` counts one group's channels. With a channel pass, `pixels` counts those of one of its
-    images.
-    """
-    loaded_bytes = _LOADED_BYTES if steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
 
-    def rounds(tiles: GemmTiles) -> float:
-        channel_tiles = ceil_div(outputs, tiles.channels) * groups
-        blocks = gemm_blocks(device, tiles, channel_tiles, pass_images is not None)
-        count = (pass_images or 1) * ceil_div(pixels, tiles.pixels) * channel_tiles
-        return ceil_div(count, blocks) if blocks else inf
+class _Gemm:
+    """The candidate tiles of a forward or an input gradient, and their cycles."""
 
-    def cycles(tiles: GemmTiles) -> float:
-        loaded, share = (0, _HELD_SHARE) if tiles.held_steps else (tiles.channels, 1)
-        loading = 2 * (tiles.pixels + loaded) / loaded_bytes
-        columns = max(tiles.channels, _LEAST_COLUMNS)
-        step = share * _step_cycles(tiles.pixels, columns, PANEL, loading)
-        return rounds(tiles) * (steps * step + tiles.pixels * tiles.channels / _STORED_BYTES)
+    def __init__(self, device: Device, problem: Problem) -> None:
+        self.device, self.problem, self.launches = device, problem, windows_of(problem)
+        read, self.outputs = problem.group_channels
+        panels = ceil_div(read, panel_channels(problem.dtype.itemsize))
+        self.steps = max(map(im2col.taps, self.launches)) * panels
+        self.has_pass = problem.channel_pass is not None
+        # Only a pass stages float32 results.
+        self.staged_bytes = problem.result_dtype.itemsize if self.has_pass else 2
 
-    fitting = [shape for shape in GEMM_SHAPES if groups == 1 or outputs % shape.channels == 0]
-    if is_fp8:  # Its sums need half as many registers again.
-        fitting = [shape for shape in fitting if shape.blocks * shape.channels <= 256]
-    # A short sum spends more of its time storing, and gains more from staging than from stages.
-    is_short = steps <= 8
-    streamed = [gemm_layout(device, *shape, stages=3 if is_short else 4) for shape in fitting]
-    if not is_short and not has_epilogue:
-        # At equal cost, a narrower tile has more stages and can stage its whole result. With an
-        # epilogue it loses more than that gains.
-        streamed.sort(key=lambda tiles: -tiles.stages)
-    held = [gemm_layout(device, *shape, stages=4, held_steps=steps) for shape in fitting]
-    worthwhile = [tiles for tiles in held if tiles.stages >= 4 and rounds(tiles) >= _HELD_ROUNDS]
-    return min(streamed + worthwhile, key=cycles)
+    def candidates(self) -> list[GemmTiles]:
+        layout = functools.partial(gemm_layout, self.device, result_bytes=self.staged_bytes)
+        # A short sum spends more of its time storing, and gains more from staging than from stages.
+        is_short = self.steps <= 8
+        found = [layout(shape, 3 if is_short else 4) for shape in GEMM_SHAPES]
+        if not is_short and not epilogue.is_used(self.problem):
+            # At equal cost, a narrower tile has more stages and can stage its whole result. With an
+            # epilogue it loses more than that gains.
+            found.sort(key=lambda tiles: -tiles.stages)
+        for shape in GEMM_SHAPES:
+            held = layout(shape, 4, held_steps=self.steps)
+            if held.stages >= 4 and self._rounds(held) >= _HELD_ROUNDS:
+                found.append(held)
+        for shape in GEMM_SHAPES if patches.suit(self.launches) else ():
+            size = patches.Patches(self.launches[0], 2 * shape.blocks * 64).size
+            boxed = layout(shape, 4, patch_rows=round_up(math.prod(size), 8))
+            if boxed.stages >= 4 and boxed.pixels_of(self.problem.batch, self.launches[0]) < 2**31:
+                found.append(boxed)
+        return found
+
+    def can_run(self, tiles: GemmTiles) -> bool:
+        if self.problem.groups > 1 and self.outputs % tiles.channels:
+            return False
+        if self.problem.dtype.itemsize == 1 and tiles.blocks * tiles.channels > 256:
+            return False  # FP8's sums need half as many registers again.
+        # A pass stages at least eight rows, and a warp reads one at once.
+        row_bytes = tiles.channels * self.staged_bytes
+        return not self.has_pass or row_bytes <= min(512, 256 * tiles.staging_panels)
+
+    def cycles(self, tiles: GemmTiles) -> float:
+        rate = _LOADED_BYTES if self.steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
+        taps = patches.Patches(self.launches[0], tiles.pixels).taps if tiles.patch_rows else 1
+        rows = (tiles.patch_rows or tiles.pixels) / taps + (
+            0 if tiles.held_steps else tiles.channels
+        )
+        step = _step_cycles(
+            tiles.pixels, max(tiles.channels, _LEAST_COLUMNS), PANEL, 2 * rows / rate
+        )
+        step *= _HELD_SHARE if tiles.held_steps else 1
+        before = 0.0
+        if self.problem.prologue is not None and tiles.patch_rows:
+            step = max(step, (_PATCH_CYCLES + _PROLOGUE_CYCLES * tiles.patch_rows) / taps)
+        elif self.problem.prologue is not None:  # XLA reads and writes the input first.
+            moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
+            before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
+
+        results = tiles.pixels * tiles.channels
+        tile = self.steps * step + results / _STORED_BYTES
+        if self.has_pass:  # The staged part of a pass runs during the next product.
+            staged = tiles.staging_panels * _STAGING_PANEL_BYTES / self.staged_bytes
+            tile += results / _PASS_RESULTS - min(staged / _PASS_RESULTS, self.steps * step)
+        return before + self._rounds(tiles) * tile
+
+    def _rounds(self, tiles: GemmTiles) -> float:
+        """The most tiles that a block takes. A pass for each image starts each on a new tile."""
+        own, batch = self.problem.channel_pass, self.problem.batch
+        images = batch if own is not None and own.per_image else 1
+        pixels = max(tiles.pixels_of(batch // images, windows) for windows in self.launches)
+        channel_tiles = ceil_div(self.outputs, tiles.channels) * self.problem.groups
+        blocks = gemm_blocks(self.device, tiles, channel_tiles, self.has_pass)
+        count = images * ceil_div(pixels, tiles.pixels) * channel_tiles
+        return ceil_div(count, blocks) if blocks else math.inf
 
 
 def filter_layout(

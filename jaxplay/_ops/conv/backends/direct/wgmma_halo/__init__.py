@@ -159,9 +159,7 @@ def plan_convolution(
         "window_channels": fast_divmod(halo.window_channels),
         "windows": halo.windows(),
         "output": epilogue.output,
-        "pass": own.arguments(
-            runs.per_image * 4 * passes.warp_slots(tiling.columns, problem.result_dtype)
-        ),
+        "pass": own.arguments(runs.per_image * 4),
         "runs": runs.arguments(),
     }
     plan.launch(kernel, blocks, arguments, tiling.halos_bytes)

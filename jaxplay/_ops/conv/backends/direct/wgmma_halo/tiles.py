@@ -109,7 +109,7 @@ def _can_run(problem: Problem, device: Device) -> bool:
     is_plain = problem.groups == 1 and problem.padding_mode == "zeros" and not problem.is_segmented
     if why_not_hopper(device) or not is_plain or problem.dtype.itemsize != 2 or problem.outputs % 8:
         return False
-    (read, written), last = folding.group_channels(problem), problem.axes[-1]
+    (read, written), last = problem.group_channels, problem.axes[-1]
     is_strided = any(axis.stride > 1 for axis in problem.axes)
     if problem.role == Role.INPUT and (is_strided or written % 8):
         return False
@@ -125,7 +125,7 @@ def _can_run(problem: Problem, device: Device) -> bool:
 
 def _halos(problem: Problem, tiles: int, threads: int) -> Iterator[tuple[Halo, Extents]]:
     """Yields the halo and the tile's shape for every box that holds this number of tiles."""
-    axes, read = folding.folded_axes(problem), folding.group_channels(problem)[0]
+    axes, read = folding.folded_axes(problem), problem.group_channels[0]
     depth, height, width = axes[0].taps, axes[1].taps, round_up(axes[2].taps, axes[2].stride)
     shift = width - axes[2].taps
     if problem.role == Role.FILTER:  # A block has one slice, and wgmma is a multiple of 16 wide.
@@ -141,7 +141,7 @@ def _halos(problem: Problem, tiles: int, threads: int) -> Iterator[tuple[Halo, E
 
 
 def _for_convolution(problem: Problem) -> Iterator[Tiling]:
-    columns = round_up(folding.group_channels(problem)[1], 16)
+    columns = round_up(problem.group_channels[1], 16)
     for tiles in divisors(4, _MOST_SUMS[4] // (columns // 2)):
         for halo, tile in _halos(problem, tiles, threads=128):
             if halo.steps <= _MOST_STEPS and not folding.mixes_images(problem, halo.box):
