@@ -104,9 +104,9 @@ def _prepare(work: tuple[str, Case, str]) -> dict[str, Contender]:
 def run(cases: Mapping[str, Case], options: Options) -> Iterator[Row]:
     work = [(path, case, mode) for path, case in cases.items() for mode in case.modes]
     for (path, _, mode), each in zip(work, in_batches(_prepare, work, options.jobs)):
-        # The output and the first gradient. Stock's sums in 16 bits are too rough for the others.
-        wanted = each["stock"].results()[:2]
-        for name in ("jaxplay", "jaxplay-ported"):
-            require_close(f"{name} on {path}", each[name].results()[:2], wanted)
+        # Stock's sums in 16 bits are too rough to judge a gradient by.
+        got = each["jaxplay"].results()
+        require_close(f"the output of {path}", got[:1], each["stock"].results()[:1])
+        require_close(f"{path} by hand", got[:2], each["jaxplay-ported"].results()[:2])
         times = time_interleaved(each, options.rounds)
         yield Row(path, mode, times, scratch_megabytes=scratch_megabytes(each))

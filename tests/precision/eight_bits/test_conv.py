@@ -137,7 +137,7 @@ def bounded_inputs(function, *arrays):
 @pytest.mark.parametrize(
     ("activation", "norm", "has_bound"),
     [
-        (jax.nn.silu, blocks.group_norm, True),
+        pytest.param(jax.nn.silu, blocks.group_norm, True, marks=pytest.mark.sanitize),
         pytest.param(jax.nn.relu, blocks.batch_norm, True, marks=pytest.mark.slow),
         pytest.param(jnp.square, blocks.group_norm, False, marks=pytest.mark.slow),
     ],

@@ -156,7 +156,7 @@ def with_weights_that_nobody_uses(q, k, v):
     ("attend", "wanted"),
     [
         (divided_last, set()),
-        (with_where, {"mask_mod"}),
+        (with_where, {"mask"}),
         (in_three_calls, {CAUSAL}),
         (on_a_grid, set()),
         (with_a_mask_from_outside(jax.checkpoint), {CAUSAL}),

@@ -13,7 +13,13 @@ import jaxplay
 from benchmarks.workloads import forms
 from benchmarks.workloads.forms import scores, weighted
 from jaxplay import accelerate
-from tests.rewrite.accelerate.checks import assert_same, equations, fused_calls, largest_array
+from tests.rewrite.accelerate.checks import (
+    assert_same,
+    equations,
+    fused_calls,
+    largest_array,
+    options_of,
+)
 from tests.sharding.meshes import checked, kinds, mesh_of, traffic
 from tests.support.helpers import normal, shaped, training
 
@@ -132,8 +138,30 @@ def test_a_biass_own_product_is_not_taken_for_the_scores(attend, others):
     assert largest_array(accelerate(attend), *arrays) <= 384 * 384 * 128
 
 
-@pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize("spelling", [forms.repeated, forms.grouped, forms.by_jax])
+def test_a_decoding_step_has_one_query_and_a_mask_of_keys(spelling):
+    cache = shaped(4, 512, 2, 64)
+    (call,) = fused_calls(spelling, shaped(4, 1, 8, 64), cache, cache, shaped(4, 512, dtype=bool))
+    assert call.invars[0].aval.shape == (4, 1, 8, 64)
+    assert call.invars[call.params["names"].index("mask")].aval.shape == (4, 1, 1, 512)
+
+
+def test_a_bias_after_a_rounded_mask_is_still_a_bias():
+    """The first row of pairs is all padding. Rounding swallows its scores, however large."""
+    present = np.arange(24) < 8 * np.arange(4)[:, None]
+    q, k, v, bias = normal([*[(4, 24, 2, 16)] * 3, (2, 24, 24)], jnp.bfloat16)
+    q[0] *= 100
+
+    def attend(q, k, v, bias):
+        return forms.along_rows(q, k, v, bias, present)
+
+    (call,) = fused_calls(attend, q, k, v, bias)
+    assert "bias" in options_of(call)
+    assert_same(attend, [q, k, v, bias], tolerance=3e-2)
+
+
+@pytest.mark.parametrize("spelling", [forms.repeated, forms.grouped, forms.by_jax])
+@pytest.mark.parametrize("heads_first", [False, True])
 def test_a_decoding_step_reads_its_cache_in_place(spelling, heads_first):
     def step(q, k, v, visible):
         return spelling(q, *(x.swapaxes(1, 2) if heads_first else x for x in (k, v)), visible)

@@ -64,7 +64,7 @@ template <class Config>
 struct QuantisedProducts {
   static constexpr int kKeys = Config::keys, kValue = Config::value_size;
   // The columns of P V that the registers have room for at once.
-  static constexpr int kPiece = imin(kValue, 128);
+  static constexpr int kPiece = Config::warpgroups > 2 ? 64 : imin(kValue, 128);
   using Scores = Fragment<kKeys>;
   using Output = Fragment<kValue>;
   using QueryTile = Tile<64 * Config::warpgroups, Config::head_size / 2>;

@@ -60,9 +60,12 @@ class StagedPass {
   static constexpr int kSlabs = kRoom >= 4 && BLOCKS % 2 == 0 ? 4 : kRoom >= 2 ? 2 : 1;
   static constexpr int kRows = 8 * kSlabs;
 
-  // A lane has a batch of rows on their way, whose operands fill about 16 registers.
+  // A lane has a batch of rows on their way. Their operands fill up to 24 registers, or 16 beside
+  // many sums. A step of a product has time for eight channels.
   static constexpr int kRowWords = imax(Pass::kOperands, 1) * kVector * sizeof(Value) / 4;
-  static constexpr int kBatch = imin(kRowWords > 4 ? 2 : 4, kRows / kGroups);
+  static constexpr int kRoomyWords = BLOCKS * COLUMNS <= 128 ? 6 : 4;
+  static constexpr int kBatch = imin(kRowWords > kRoomyWords ? 2 : 4, kRows / kGroups);
+  static constexpr int kStepBatch = imin(8 / kVector, kBatch);
   struct Row {
     int start;  // In the array. It is negative if the row is absent.
     typename Pass::template Operands<kVector> operands;
@@ -104,7 +107,6 @@ class StagedPass {
       const u32 lane = fresh_lane_index(), row = 8 * first + lane % kRows;
       row_start_ = pixel_of(kRows > 16 ? row / 16 : first / 2, row % 16) * pass_.channels;
       row_ = 0;
-      UNROLL for (int i = 0; i < kBatch; ++i) batch_[i] = load(i, lane);
       sync_warp();  // Every lane has read the previous rows.
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         stage(blocks[(first + slab) / 2], (first + slab) % 2, 8 * slab, lane);
@@ -114,25 +116,19 @@ class StagedPass {
     if (runs.ends_run(place)) slot_ = runs.slot(place) * warps + warp;
   }
 
-  // Does a batch of the tile's rows, if any are left, and starts the loads of the next.
+  // These two do a few of the tile's rows, if any are left, in one step of the next product. Loads
+  // cannot span two steps: ptxas finishes them before it waits for a pipeline's stage.
+
+  DEVICE void fetch() { load_batch<kStepBatch>(); }
+
   DEVICE void advance() {
-    if (row_ == kRows) return;
-    const u32 lane = fresh_lane_index(), row = row_ + lane / kLanes;
-    row_ += kBatch * kGroups;
-    UNROLL for (int i = 0; i < kBatch; ++i) {
-      const auto values = read(row + i * kGroups, lane % kLanes);
-      const int at = batch_[i].start;
-      const bool leads = i * kGroups % 8 == 0;
-      const auto result = pass_.apply(values, batch_[i].operands, affine_, sums_, at >= 0, leads);
-      const auto place = pass_.place(output_, 0, at);
-      if (at >= 0) place.store(0, result);
-      batch_[i] = load(i, lane);
-    }
+    if (row_ < kRows) run_batch<kStepBatch, false>();
   }
 
   // Does the rest of the tile. If that ends a run, writes the sums and starts new ones.
   DEVICE void finish() {
-    NO_UNROLL while (row_ < kRows) advance();
+    if (row_ < kRows) load_batch<kBatch>();
+    NO_UNROLL while (row_ < kRows) run_batch<kBatch, true>();
     row_ = kRows;  // Shows the compiler that nothing of the tile is needed any more.
     if (slot_ < 0) return;
     const bool writes = fresh_lane_index() < kLanes && has_channels();
@@ -154,9 +150,33 @@ class StagedPass {
   }
 
   DEVICE Row load(int i, u32 lane) const {
-    const u32 start = shuffle(row_start_, (row_ + lane / kLanes + i * kGroups) % kWarp);
-    const int at = has_channels() && row_ < kRows ? int(start + channel_) : -1;
-    return {at, pass_.template load<kVector>(0, at, at >= 0)};
+    const u32 row = row_ + i * kGroups, start = shuffle(row_start_, (row + lane / kLanes) % kWarp);
+    const int at = has_channels() && row < kRows ? int(start + channel_) : -1;
+    // A load under a predicate would go to spare registers, and be waited for and copied at once.
+    return {at, pass_.template load<kVector>(0, imax(at, 0), true)};
+  }
+
+  template <int COUNT>
+  DEVICE void load_batch() {
+    const u32 lane = fresh_lane_index();
+    UNROLL for (int i = 0; i < COUNT; ++i) batch_[i] = load(i, lane);
+  }
+
+  template <int COUNT, bool LOADS_NEXT>
+  DEVICE void run_batch() {
+    const u32 lane = fresh_lane_index(), row = row_ + lane / kLanes;
+    row_ += COUNT * kGroups;
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      const auto values = read((row + i * kGroups) % kRows, lane % kLanes);
+      const int at = batch_[i].start;
+      const bool leads = i * kGroups % 8 == 0;
+      auto operands = batch_[i].operands;
+      if (at < 0) operands.norm_input = {};  // Whatever it holds must not reach the sums.
+      const auto result = pass_.apply(values, operands, affine_, sums_, at >= 0, leads);
+      const auto place = pass_.place(output_, 0, at);
+      if (at >= 0) place.store(0, result);
+      if constexpr (LOADS_NEXT) batch_[i] = load(i, lane);
+    }
   }
 
   // As in a Tile, the order of a row's 16-byte chunks is XORed with its number.

@@ -120,7 +120,8 @@ struct FilterGradient {
     Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
     for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
       const Work work(arguments, tile);
-      mainloop.template run<kPixels>(shared.pipeline, work.steps, inputs, gradients, [](int) {});
+      mainloop.template run<kPixels>(
+          shared.pipeline, work.steps, inputs, gradients, [] {}, [](int) {});
       UNROLL for (int i = 0; i < kBlocks; ++i) {
         store(arguments, work, mainloop.sums[i], own_block + i, warp % 4 * 16);
       }

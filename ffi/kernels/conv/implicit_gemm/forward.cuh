@@ -31,9 +31,6 @@ struct ImplicitGemm {
   static constexpr bool kPatches = Config::patch_rows > 0;
   // The padding of the producer's own copies. With other than zeros, all its threads take part.
   static constexpr int kGatherMode = kPatches ? kZeros : kMode;
-  // Whether a tile's channel pass runs during the next product. A side operand needs the staging
-  // buffer then, and FP8 the registers.
-  static constexpr bool kDefersPass = !Epilogue<Config>::kHasSide && sizeof(Element) > 1;
   using Block = WarpSpecialisation<2, Config::has_prologue ? 72 : producer_registers(2)>;
   static constexpr int kThreads = Block::kThreads;
 
@@ -205,7 +202,7 @@ struct ImplicitGemm {
         if constexpr (Config::has_pass) {
           pass.begin(mainloop.sums, pixel_of, arguments.runs, work.place, warp,
                      Block::kConsumerWarps);
-          if constexpr (!kDefersPass) pass.finish();
+          if constexpr (!Config::defers_pass) pass.finish();
         }
         UNROLL for (int i = 0; !Config::has_pass && i < kBlocks; ++i) {
           const auto& sums = mainloop.sums[i];
@@ -225,9 +222,12 @@ struct ImplicitGemm {
       FragmentEpilogue<Config, kBlocks, kChannels, decltype(row_start)> epilogue(
           arguments.epilogue, staging, channel, arguments.outputs, row_start);
       if constexpr (kPatches) patches.begin_tile();
-      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter, [&](int step) {
+      auto before = [&] {
+        if constexpr (Config::defers_pass) pass.fetch();
+      };
+      mainloop.template run<kPanel>(shared.pipeline, steps, inputs, filter, before, [&](int step) {
         if constexpr (kPatches) patches.end_step(step, steps);
-        if constexpr (Config::has_pass && kDefersPass) pass.advance();
+        if constexpr (Config::defers_pass) pass.advance();
         // By the second step the last tile's stores have left, so that this does not wait.
         if (step != imin(1, steps - 1)) return;
         epilogue.prefetch();
@@ -239,7 +239,7 @@ struct ImplicitGemm {
       }
       epilogue.finish(mainloop.sums, store);
     });
-    if constexpr (Config::has_pass && kDefersPass) pass.finish();
+    if constexpr (Config::defers_pass) pass.finish();
     wait_warp_stores<0>();  // Shared memory must outlive the TMA stores that read it.
   }
 

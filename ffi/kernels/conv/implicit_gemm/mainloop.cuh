@@ -15,17 +15,19 @@ struct Mainloop {
   Fragment<COLUMNS> sums[BLOCKS];
 
   // left(stage, block) and right(stage, step) give a step's operands, which are DEPTH deep.
-  // meanwhile(step) runs while that step's GEMM is in flight.
-  template <int DEPTH, class Left, class Right, class Meanwhile>
-  DEVICE void run(Pipeline<STAGES>& pipeline, int steps, Left left, Right right,
+  // before() runs once a step's operands have arrived, and meanwhile(step) while its GEMM is in
+  // flight.
+  template <int DEPTH, class Left, class Right, class Before, class Meanwhile>
+  DEVICE void run(Pipeline<STAGES>& pipeline, int steps, Left left, Right right, Before before,
                   Meanwhile meanwhile) {
     if constexpr (sizeof(Element) > 1) {
-      sum_steps<DEPTH>(pipeline, 0, steps, left, right, meanwhile);
+      sum_steps<DEPTH>(pipeline, 0, steps, left, right, before, meanwhile);
     } else {
       // The registers have room for a second copy only in bfloat16, which errs far less than FP8.
       PackedFragment<COLUMNS> earlier[BLOCKS] = {};
       NO_UNROLL for (int first = 0;; first += kFp8Steps) {
-        sum_steps<DEPTH>(pipeline, first, imin(first + kFp8Steps, steps), left, right, meanwhile);
+        sum_steps<DEPTH>(pipeline, first, imin(first + kFp8Steps, steps), left, right, before,
+                         meanwhile);
         UNROLL for (int i = 0; i < BLOCKS; ++i) sums[i].template add<BFloat16>(earlier[i]);
         if (first + kFp8Steps >= steps) break;
         UNROLL for (int i = 0; i < BLOCKS; ++i) earlier[i] = sums[i].template packed<BFloat16>();
@@ -34,11 +36,12 @@ struct Mainloop {
   }
 
  private:
-  template <int DEPTH, class Left, class Right, class Meanwhile>
+  template <int DEPTH, class Left, class Right, class Before, class Meanwhile>
   DEVICE void sum_steps(Pipeline<STAGES>& pipeline, int first, int end, Left left, Right right,
-                        Meanwhile meanwhile) {
+                        Before before, Meanwhile meanwhile) {
     NO_UNROLL for (int step = first; step < end; ++step) {
       pipeline.consumer_wait(state);
+      before();
       wgmma_fence();
       UNROLL for (int i = 0; i < BLOCKS; ++i) {
         gemm<Element, DEPTH>(sums[i], left(state.stage(), i), right(state.stage(), step),

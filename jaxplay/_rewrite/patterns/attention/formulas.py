@@ -81,8 +81,9 @@ def is_dense(node: Node, queries: Collection[int], keys: Collection[int]) -> boo
 class Formulas:
     def __init__(self, roles: Roles) -> None:
         self._factors = roles.of_scores
-        self._axes = [list(map(self._factors.index, each)) for each in (roles.queries, roles.keys)]
-        self._matrix = count(roles.queries) * count(roles.keys)
+        rows = roles.queries or roles.group
+        self._axes = [list(map(self._factors.index, each)) for each in (rows, roles.keys)]
+        self._matrix = count(rows) * count(roles.keys)
         self._leaves: dict[tuple[Source, tuple[int, ...]], Stored] = {}
         self._array = functools.cache(self._new_array)
         self._sides: dict[View, Node] = {}

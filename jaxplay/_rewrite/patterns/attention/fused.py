@@ -167,7 +167,7 @@ class _Scores:
                     # A NaN spares every row too.
                     spared |= ~(reach < self.scalar(options.largest_score))
                 either = build.apply("or", hiding, self._stored(spared))
-                if self._is_array(hiding):
+                if self._is_array(either):
                     arrays.append(self.dense(either))
                 else:
                     mods.append(either)
@@ -210,13 +210,14 @@ class _Scores:
         return function
 
     def _is_array(self, condition: Node) -> bool:
-        return self._positions.is_dense(condition)
+        # A mask of keys alone is small, and far fewer kernels find the hidden tiles of an array.
+        return self._positions.is_dense(condition) or not self._positions.spans(condition)
 
     def _stored(self, array: jax.Array) -> Node:
         """A load from a new leaf, which has an axis for each of the scores' factors."""
         name = len(self._arrays)
-        self._arrays[name] = array
-        indices = [formulas.position(i, size) for i, size in enumerate(self._positions.sizes)]
+        indices = [formulas.position(i, size) for i, size in enumerate(array.shape) if size > 1]
+        self._arrays[name] = array = array.squeeze()
         return build.load(Stored(name, array.shape, array.dtype), indices)
 
     def _in_factors(self, root: Node) -> jax.Array:

@@ -14,6 +14,7 @@ the norms of the queries and keys allow such scores, every row is spared.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -288,15 +289,26 @@ def _unrounded(logits: Node, is_needed: Callable[[Node, np.dtype], bool]) -> Nod
     """Drops the roundings of the logits' sums to 16 bits, except where `is_needed`."""
 
     def change(node: Node) -> Node:
-        inner = node.args[0] if node.op == "convert" else None
-        if inner is None or inner.op != "convert" or SCORE not in in_order(inner):
+        if (total := _before_rounding(node)) is None or is_needed(total, node.args[0].dtype):
             return node
-        total = inner.args[0]
-        if total.dtype != FLOAT32 or node.dtype != FLOAT32 or inner.dtype.itemsize != 2:
-            return node
-        return node if is_needed(total, inner.dtype) else total
+        # A term that was rounded for a mask's sake would keep the other out of the bias. One
+        # rounding of the whole sum swallows the same.
+        for own, other in itertools.permutations(total.args, 2) if total.op == "add" else ():
+            earlier = _before_rounding(own)
+            if earlier is not None and own.args[0].dtype == node.args[0].dtype:
+                return convert(convert(apply("add", earlier, other), own.args[0].dtype), FLOAT32)
+        return total
 
     return rewritten(logits, change)
+
+
+def _before_rounding(node: Node) -> Node | None:
+    """What the node rounds to 16 bits and widens again, if that is float32 and holds the score."""
+    inner = node.args[0] if node.op == "convert" else None
+    if inner is None or inner.op != "convert" or SCORE not in in_order(inner):
+        return None
+    total = inner.args[0]
+    return total if total.dtype == node.dtype == FLOAT32 and inner.dtype.itemsize == 2 else None
 
 
 def _sum(terms: list[Node]) -> Node:

@@ -10,6 +10,8 @@ from jaxplay._rewrite.patterns.attention.found import Weighted
 from jaxplay._rewrite.patterns.attention.scores import Product
 from jaxplay._rewrite.patterns.axes import FLOATS, Axis, Factor, View, count, flat
 
+_MOST_GROUP = 16
+
 
 class Operand(NamedTuple):
     """An operand of a product, before the casts, moves and scales that the kernel does itself."""
@@ -116,7 +118,11 @@ def roles_of(call: Weighted, products: Sequence[Product], operands: Operands) ->
     first_row = planes.index(rows[0]) if rows else max(len(planes) - 1, 0)
     usual = with_batch(shared, sum(planes.index(x) < first_row for x in shared))
     others = (with_batch(_in_order_of(cached[0], shared), n) for n in range(len(shared) + 1))
-    return min((usual, *others), key=transposed_bytes)
+    best = min((usual, *others), key=transposed_bytes)
+    if count(rows) > _MOST_GROUP or count(queries) == count(keys):
+        return best
+    # In a step of decoding, the only rows are the heads of a group.
+    return min(best, best._replace(group=rows, queries=()), key=transposed_bytes)
 
 
 def is_transposed(view: View, wanted: Axis) -> bool:

@@ -31,6 +31,7 @@ class GemmConfig:
     scattered: bool  # The pixels of a tile are not neighbours in the result.
     PrologueFunction: Source
     has_prologue: bool
+    defers_pass: bool  # A tile's channel pass runs during the next tile's product.
     epilogue: epilogue.EpilogueConfig
     channel_pass: passes.PassConfig
 
@@ -78,6 +79,8 @@ def plan_launches(
         scattered=backward and any(axis.stride > 1 for axis in problem.axes),
         PrologueFunction=passes.function_source(problem.prologue, problem.dtype),
         has_prologue=problem.prologue is not None,
+        # A side operand needs the staging buffer during the product.
+        defers_pass=tiling.may_defer_pass(problem) and added.arguments["side"] is None,
         epilogue=added.config,
         channel_pass=own.config,
     )

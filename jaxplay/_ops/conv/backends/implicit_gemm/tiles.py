@@ -60,13 +60,16 @@ _MULTIPLY_ADDS = 2048
 _LOADED_BYTES = 64
 _FILTER_LOADED_BYTES = 50
 _STORED_BYTES = 16
-_MEMORY_BYTES = 12
+_MEMORY_BYTES = 17
 _PASS_RESULTS = 8  # The results that go through a channel pass.
 _LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
 
-# The cycles that a patch takes to arrive, that a prologue spends on each of its pixels, and that
-# one more kernel costs.
-_PATCH_CYCLES, _PROLOGUE_CYCLES, _LAUNCH_CYCLES = 1500, 13, 4000
+# The cycles for each pixel that im2col gathers, and for each of a patch that has a prologue.
+_GATHER_CYCLES, _PROLOGUE_CYCLES = 3.3, 32
+_TILE_CYCLES = 200  # What a tile on patches takes to start.
+_LAUNCH_CYCLES = 4000
+
+_SHORT_SUM_STEPS = 8  # A sum with no more steps waits for memory, and not for its products.
 
 # A short sum loads ahead during its epilogue. A long one must keep up a rate that L2 can hold.
 _LONG_SUM_STEPS, _LONG_SUM_LOADED_BYTES = 24, 56
@@ -173,22 +176,35 @@ def gemm_tiles(device: Device, problem: Problem) -> GemmTiles:
     return min(filter(gemm.can_run, gemm.candidates()), key=gemm.cycles)
 
 
+def _steps(problem: Problem) -> int:
+    """The steps of a tile, in the launch that has the most."""
+    panels = ceil_div(problem.group_channels[0], panel_channels(problem.dtype.itemsize))
+    return max(map(im2col.taps, windows_of(problem))) * panels
+
+
+def may_defer_pass(problem: Problem) -> bool:
+    """Whether a tile's channel pass gains by waiting for the next tile's product.
+
+    After a short sum its operands would leave the L2 cache again, and FP8 has no spare registers.
+    """
+    is_long = _steps(problem) > _SHORT_SUM_STEPS
+    return problem.channel_pass is not None and is_long and problem.dtype.itemsize > 1
+
+
 class _Gemm:
     """The candidate tiles of a forward or an input gradient, and their cycles."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
         self.device, self.problem, self.launches = device, problem, windows_of(problem)
-        read, self.outputs = problem.group_channels
-        panels = ceil_div(read, panel_channels(problem.dtype.itemsize))
-        self.steps = max(map(im2col.taps, self.launches)) * panels
-        self.has_pass = problem.channel_pass is not None
+        self.outputs, self.steps = problem.group_channels[1], _steps(problem)
+        self.has_pass, self.defers_pass = problem.channel_pass is not None, may_defer_pass(problem)
         # Only a pass stages float32 results.
         self.staged_bytes = problem.result_dtype.itemsize if self.has_pass else 2
 
     def candidates(self) -> list[GemmTiles]:
         layout = functools.partial(gemm_layout, self.device, result_bytes=self.staged_bytes)
         # A short sum spends more of its time storing, and gains more from staging than from stages.
-        is_short = self.steps <= 8
+        is_short = self.steps <= _SHORT_SUM_STEPS
         found = [layout(shape, 3 if is_short else 4) for shape in GEMM_SHAPES]
         if not is_short and not epilogue.is_used(self.problem):
             # At equal cost, a narrower tile has more stages and can stage its whole result. With an
@@ -210,33 +226,34 @@ class _Gemm:
             return False
         if self.problem.dtype.itemsize == 1 and tiles.blocks * tiles.channels > 256:
             return False  # FP8's sums need half as many registers again.
+        if self.defers_pass and "norm_input" in self.problem.features and tiles.channels > 192:
+            return False  # It would spill.
         # A pass stages at least eight rows, and a warp reads one at once.
         row_bytes = tiles.channels * self.staged_bytes
         return not self.has_pass or row_bytes <= min(512, 256 * tiles.staging_panels)
 
     def cycles(self, tiles: GemmTiles) -> float:
         rate = _LOADED_BYTES if self.steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
-        taps = patches.Patches(self.launches[0], tiles.pixels).taps if tiles.patch_rows else 1
-        rows = (tiles.patch_rows or tiles.pixels) / taps + (
-            0 if tiles.held_steps else tiles.channels
-        )
-        step = _step_cycles(
-            tiles.pixels, max(tiles.channels, _LEAST_COLUMNS), PANEL, 2 * rows / rate
-        )
+        filter_rows = 0 if tiles.held_steps else tiles.channels
+        before, has_prologue = 0.0, self.problem.prologue is not None
+        if tiles.patch_rows:
+            rows = tiles.patch_rows / patches.Patches(self.launches[0], tiles.pixels).taps
+            least = rows * _PROLOGUE_CYCLES * has_prologue
+        else:
+            rows, least = tiles.pixels, tiles.pixels * _GATHER_CYCLES
+            if has_prologue:  # XLA reads and writes the input first.
+                moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
+                before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
+        columns, loading = max(tiles.channels, _LEAST_COLUMNS), 2 * (rows + filter_rows) / rate
+        step = max(_step_cycles(tiles.pixels, columns, PANEL, loading), least)
         step *= _HELD_SHARE if tiles.held_steps else 1
-        before = 0.0
-        if self.problem.prologue is not None and tiles.patch_rows:
-            step = max(step, (_PATCH_CYCLES + _PROLOGUE_CYCLES * tiles.patch_rows) / taps)
-        elif self.problem.prologue is not None:  # XLA reads and writes the input first.
-            moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
-            before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
 
         results = tiles.pixels * tiles.channels
         tile = self.steps * step + results / _STORED_BYTES
-        if self.has_pass:  # The staged part of a pass runs during the next product.
+        if self.defers_pass:  # Only what is staged can wait.
             staged = tiles.staging_panels * _STAGING_PANEL_BYTES / self.staged_bytes
-            tile += results / _PASS_RESULTS - min(staged / _PASS_RESULTS, self.steps * step)
-        return before + self._rounds(tiles) * tile
+            tile += (results - staged) / _PASS_RESULTS
+        return before + self._rounds(tiles) * (tile + _TILE_CYCLES * bool(tiles.patch_rows))
 
     def _rounds(self, tiles: GemmTiles) -> float:
         """The most tiles that a block takes. A pass for each image starts each on a new tile."""
