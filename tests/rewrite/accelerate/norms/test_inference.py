@@ -8,7 +8,14 @@ from jax.sharding import PartitionSpec as P
 
 import jaxplay
 from tests.rewrite.accelerate.norms.blocks import batch_norm, conv, group_norm, inputs
-from tests.support.helpers import assert_as_accurate, assert_close, kernels_of, shaped, training
+from tests.support.helpers import (
+    assert_as_accurate,
+    assert_close,
+    kernels_of,
+    shaped,
+    training,
+    with_multiprocessors,
+)
 
 NOTE = "it normalises its input as it loads it."
 SHAPE = (2, 32, 16, 128)
@@ -38,10 +45,12 @@ def test_the_result_is_as_accurate(norm):
         return decoder_block(x, w, gains, norm)
 
     arrays, fast = inputs(SHAPE, jnp.bfloat16), jaxplay.accelerate(function)
-    assert notes(fast, *arrays) == 2
+    with with_multiprocessors(3):  # A small layer then takes the tiles that a large one would.
+        assert notes(fast, *arrays) == 2
+        got = np.asarray(jax.jit(fast)(*arrays))
     with jax.default_matmul_precision("highest"):
         exact = jax.jit(function)(*(each.astype(np.float32) for each in arrays))
-    got, plain = (np.asarray(jax.jit(each)(*arrays)) for each in (fast, function))
+    plain = np.asarray(jax.jit(function)(*arrays))
     assert_as_accurate([got], [np.asarray(exact)], [plain], ["output"], jnp.bfloat16)
 
 
