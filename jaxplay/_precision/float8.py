@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 E4M3 = np.dtype(jnp.float8_e4m3fn)
 LARGEST = 448.0
-_EXPONENT_BITS, _EXPONENT_UNIT = np.int32(0x7F800000), 0x00800000
+_EXPONENT_BITS = np.int32(0x7F800000)
 _LEAST_SCALE = np.float32(2.0**-120)
 
 
@@ -22,14 +21,11 @@ def largest(x: jax.Array, axes: Sequence[int], counts: jax.Array | None = None) 
 
     It skips the elements where `counts` is false, which broadcasts to `x`.
     """
-    # A further unit of the exponent turns what is not finite negative. With `where` in its place,
-    # XLA stores the whole condition.
-    bits = lax.bitcast_convert_type(jnp.abs(x.astype(np.float32)), np.int32) + _EXPONENT_UNIT
-    bits = bits if counts is None else bits * counts.astype(np.int32)
-    # Otherwise XLA gives it the layout of an FP8 operand, and stores it transposed.
-    bits = with_layout_constraint(bits, Layout(tuple(range(bits.ndim))))
-    top = jnp.max(bits, tuple(axes), keepdims=True, initial=_EXPONENT_UNIT)
-    return lax.bitcast_convert_type(top - _EXPONENT_UNIT, np.float32)
+    # XLA stores the masked sizes before it reduces columns, so they stay in a narrow type.
+    sizes = jnp.abs(x.astype(jnp.bfloat16) if x.dtype.itemsize == 1 else x)
+    is_counted = sizes < np.inf if counts is None else counts & (sizes < np.inf)
+    top = jnp.max(jnp.where(is_counted, sizes, 0), tuple(axes), keepdims=True, initial=0)
+    return top.astype(np.float32)
 
 
 def scale_for(bound: jax.Array) -> jax.Array:

@@ -189,3 +189,29 @@ def test_several_devices(function, shapes, specs, kind):
     with jax.set_mesh(mesh):
         got = jax.jit(function)(*placed(arrays, specs, mesh))
     assert LEAST_ERROR < error(got, wanted) <= 0.045
+
+
+@pytest.mark.usefixtures("in_8_bits")
+@kinds
+def test_a_matmul_leaves_split_rows_on_their_devices(kind):
+    arrays, mesh = normal([(64, 128), (128, 64)], np.float32), mesh_of(kind, a=4)
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(jaxplay.matmul).lower(*placed(arrays, [P("a"), P()], mesh))
+    assert "f8E4M3FN" in lowered.as_text()
+    assert "all-gather" not in lowered.compile().as_text()
+
+
+@pytest.mark.usefixtures("in_8_bits")
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        ("attention", [(1, 160, 2, 64)] * 3),
+        ("conv", [(1, 8, 8, 32), (3, 3, 32, 32)]),
+        ("matmul", [(64, 128), (128, 64)]),
+    ],
+)
+def test_an_exported_call_gives_the_same_results(op, shapes):
+    function, arrays = jax.jit(CALLS[op][1]), normal(shapes, np.float32)
+    saved = jax.export.export(function, disabled_checks=jaxplay.export_checks())(*arrays)
+    got = jax.export.deserialize(saved.serialize()).call(*arrays)
+    np.testing.assert_array_equal(got, function(*arrays))
