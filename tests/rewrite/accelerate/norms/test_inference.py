@@ -1,4 +1,4 @@
-"""With no derivative to follow, a convolution's kernel normalises its input as it loads it."""
+"""Tests that in inference, `accelerate` moves a norm into the loads of the next convolution."""
 
 import jax
 import jax.numpy as jnp

@@ -15,7 +15,7 @@ from jaxplay._ops.conv.backends.implicit_gemm import im2col, maps, patches
 from jaxplay._ops.conv.backends.implicit_gemm import tiles as tiling
 from jaxplay._ops.conv.operands import PROLOGUE, Operands
 from jaxplay._ops.conv.spec import Problem, Role
-from jaxplay._ops.conv.windows import Windows, windows_of, writes_every_pixel
+from jaxplay._ops.conv.windows import windows_of, writes_every_pixel
 
 _CONSUMER_WARPS = 8
 _WARP_ROWS = 16
@@ -55,7 +55,7 @@ def plan_launches(
     tiles, own = tiling.gemm_tiles(plan.device, problem), added.channel_pass
     of_prologue = prologue.arguments(plan, by_image)
     scales = {name: plan.operand(x) for name, x in by_image.items() if name not in PROLOGUE}
-    inputs, outputs = (x.shape[-1] // problem.groups for x in (data, result))
+    inputs, outputs = problem.group_channels
     group_tiles = ceil_div(outputs, tiles.channels)
     channel_tiles = group_tiles * problem.groups
     blocks = tiling.gemm_blocks(plan.device, tiles, channel_tiles, own.is_used)
@@ -96,7 +96,9 @@ def plan_launches(
         boxes = patches.Patches(windows, tiles.pixels) if tiles.patch_rows else None
         patch = boxes.shape(data.shape[-1]) if boxes else patches.NO_SHAPE
         arguments: Struct = {
-            "input": _input(problem, data, windows, tiles),
+            "input": _of_patches(problem, data, boxes)
+            if boxes
+            else maps.of_windows(problem.padding_mode, data, windows, tiles.pixels),
             "filter": maps.of_filter(filter, tiling.PANEL),
             "output_tiles": [
                 maps.of_boxes(each, _WARP_ROWS // patches.BOX_WIDTH, patches.BOX_WIDTH)
@@ -126,11 +128,9 @@ def plan_launches(
         plan.launch(kernel, min(count, blocks), arguments)
 
 
-def _input(problem: Problem, data: Buffer, windows: Windows, tiles: tiling.GemmTiles) -> Member:
-    if not tiles.patch_rows:
-        return maps.of_windows(problem.padding_mode, data, windows, tiles.pixels)
+def _of_patches(problem: Problem, data: Buffer, boxes: patches.Patches) -> Member:
     # A prologue takes whole float32 values, and rounds its own results.
-    (lines, width), rounds = patches.Patches(windows, tiles.pixels).size, problem.prologue is None
+    (lines, width), rounds = boxes.size, problem.prologue is None
     if problem.padding_mode == "zeros":
         return maps.of_boxes(data, lines, width, rounds)
-    return maps.of_lines(data, windows[-1], width, rounds)
+    return maps.of_lines(data, boxes.windows[-1], width, rounds)
