@@ -164,7 +164,8 @@ struct EfficientForward {
         apply_masks(scores[m], patch(m, step.column), step.flags, [&] { return steps.band; });
         if (softmax[m].update_max(scores[m], factor, bias))
           output[m].scale_rows(softmax[m].rescale);
-        softmax[m].exponentiate(scores[m], factor);
+        softmax[m].to_exponents(scores[m], factor);
+        softmax[m].exponentiate(scores[m]);
         drop_weights(scores[m], patch(m, step.column));
         if constexpr (kScalesTokens)
           shared.scales[turn].scale_weights(scores[m], output[m], largest_scale[m]);

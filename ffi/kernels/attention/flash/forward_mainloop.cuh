@@ -14,8 +14,9 @@
 // A bridge needs both query tiles in shared memory. With room for one, each tile ends in a drain
 // and the next opens with a first step.
 //
-// In 8 bits the softmax takes longer than both GEMMs. So a warpgroup runs the three in turn, which
-// frees the registers for one more warpgroup to fill the pauses.
+// In 8 bits the softmax takes longer than both GEMMs. So a warpgroup runs the three in order, which
+// frees the registers for one more warpgroup to fill the pauses. There the warpgroups take turns at
+// the exponentials. Left alone they fall into step, and all wait for the same unit at once.
 #pragma once
 
 #include "attention/flash/forward_producer.cuh"
@@ -38,7 +39,7 @@ struct ForwardMainloop {
   // Two warpgroups whose steps run on across tiles fall into turns by themselves, unless the warps
   // that load small pages keep disturbing them.
   static constexpr bool kPingPong =
-      !Config::quantised && (kWarpgroups > 2 || kQueryStages == 1 || Storage::kSharesLoads);
+      Config::quantised || kWarpgroups > 2 || kQueryStages == 1 || Storage::kSharesLoads;
 
   static_assert(!Config::quantised || !Storage::kStagesBias);
 
@@ -56,7 +57,7 @@ struct ForwardMainloop {
     ForwardProducts<Config> products;
     Fragment<kValue> output;
 
-    DEVICE void run_in_turn() {
+    DEVICE void run_in_order() {
       output.clear();
       while (next_tile()) {
         products.start_rows(arguments.kv, patch_of(work),
@@ -64,11 +65,12 @@ struct ForwardMainloop {
         start_softmax();
         NO_UNROLL for (bool first = true, last = false; !last; first = false) {
           const Step step = multiply_keys(first);
-          ping_pong.pass_turn();
           release_stored_tile();
-          shared.value_pipeline.consumer_wait(key_state);
+          // Reading it again for each step frees its registers.
+          work = shared.work[query_state.stage()].load();
           wgmma_wait<0>(scores);
           softmax_step(step);
+          ping_pong.pass_turn();
           products.add_values(output, softmax.rescale, scores, shared.values[key_state.stage()],
                               [&] { shared.key_pipeline.consumer_release_after_loads(key_state); });
           shared.value_pipeline.consumer_release(key_state);
@@ -168,14 +170,14 @@ struct ForwardMainloop {
       release_stored_tile();
     }
 
-    // Issues S = Q K^T, in this warpgroup's turn.
+    // Issues S = Q K^T. In 16 bits that opens this warpgroup's turn.
     DEVICE Step multiply_keys(bool is_first) {
       shared.key_pipeline.consumer_wait(key_state);
       const Step step = shared.steps[key_state.stage()].load();
       if constexpr (Storage::kFetchesBias) {
         if (is_first) shared.bias[warp].fetch(patch_of(work, step.column));
       }
-      ping_pong.wait_turn();
+      if constexpr (!Config::quantised) ping_pong.wait_turn();
       wgmma_fence();
       products.multiply_keys(scores, shared.rows[query_state.stage()].queries.rows(warp / 4 * 64),
                              shared.keys[key_state.stage()]);
@@ -228,7 +230,15 @@ struct ForwardMainloop {
       if constexpr (Storage::kFetchesBias) {
         if (!(step.flags & Step::kLast)) shared.bias[warp].fetch(patch_of(work, next_column));
       }
-      softmax.exponentiate(scores, factor);
+      softmax.to_exponents(scores, factor);
+      if constexpr (Config::quantised) {
+        // The second wait ends a basic block, or ptxas would start the exponentials out of turn.
+        scores.pin();
+        ping_pong.wait_turn();
+        shared.value_pipeline.consumer_wait(key_state);
+        scores.pin();
+      }
+      softmax.exponentiate(scores);
       drop_weights(scores, patch);
       return rescaled;
     }
@@ -314,7 +324,7 @@ struct ForwardMainloop {
         [&](int warp) {
           Consumer consumer{arguments, shared, warp};
           if constexpr (Config::quantised) {
-            consumer.run_in_turn();
+            consumer.run_in_order();
           } else {
             consumer.run_overlapped();
           }

@@ -53,7 +53,7 @@ struct Softmax {
   float own_max[2];  // If Config::reports_max: the largest logit of this thread's columns.
   float sum[2];      // Over this thread's columns only.
   float rescale[2];  // What the last `update_max` did to earlier weights.
-  float offset[2];   // What the last `update_max` left for `exponentiate` to subtract, in base 2.
+  float offset[2];   // What the last `update_max` left for `to_exponents` to subtract, in base 2.
 
   // A sink is the first logit that a row sees. If its keys are split, only one split may count it.
   template <class Patch>
@@ -118,14 +118,19 @@ struct Softmax {
     return true;
   }
 
-  // P = exp(s - m), in place, for the scores that `update_max` has just seen.
+  // (s - m) log2 e, in place, for the scores that `update_max` has just seen.
   template <int N, class Factor>
-  DEVICE void exponentiate(Fragment<N>& scores, Factor factor) {
+  DEVICE void to_exponents(Fragment<N>& scores, Factor factor) const {
     UNROLL for (int i = 0; i < scores.kSize; ++i) {
       const int row = scores.half(i);
-      scores[i] = fast_exp2(multiply_add(scores[i], of_row(factor, row) * kLog2e, -offset[row]));
+      scores[i] = multiply_add(scores[i], of_row(factor, row) * kLog2e, -offset[row]);
     }
+  }
 
+  // Turns those exponents into the weights P, in place.
+  template <int N>
+  DEVICE void exponentiate(Fragment<N>& scores) {
+    UNROLL for (int i = 0; i < scores.kSize; ++i) scores[i] = fast_exp2(scores[i]);
     float total[4] = {scores[0], scores[1], scores[2], scores[3]};
     UNROLL for (int i = 4; i < scores.kSize; ++i) total[i % 4] += scores[i];
     UNROLL for (int row = 0; row < 2; ++row) sum[row] += total[2 * row] + total[2 * row + 1];
