@@ -54,7 +54,13 @@ struct ListedKeys {
     }
   }
 
- private:
+  // A block's THREADS bring a whole list into the L2 cache.
+  template <int THREADS>
+  DEVICE void prefetch(int batch, int head) const {
+    for (int i = kWarp * thread_index(); i < indices.columns; i += kWarp * THREADS)
+      indices.array.prefetch(indices.row_start(batch, head, 0) + i);
+  }
+
   // The key that a row of the range stands for, or -1.
   DEVICE int index_at(PositionRange range, int row) const {
     const int index =
@@ -62,6 +68,7 @@ struct ListedKeys {
     return range.first + row < range.length && is_below(index, pool_keys) ? index : -1;
   }
 
+ private:
   template <class Tile, int THREADS>
   DEVICE void load(Tile& tile, const Positions<Element>& from, PositionRange range,
                    CopyByThreads<THREADS> copy) const {

@@ -24,6 +24,7 @@ from tests.support.helpers import (
 )
 
 backends = pytest.mark.parametrize("backend", ["math", on_kernel("efficient")])
+on_latents = pytest.mark.parametrize("backend", ["math", *map(on_kernel, ("efficient", "flash"))])
 WILD = [-1, -(2**31), 2**31 - 1, 10**6]
 
 
@@ -80,14 +81,47 @@ def test_grouped_heads_with_wild_and_repeated_indices(backend, count, per_head):
     check(backend, inputs, lists_for(inputs, count, per_head))
 
 
-@backends
+def latents_of(dtype, **sizes):
+    inputs = inputs_of(dtype, **sizes)
+    del inputs["value"]
+    return inputs
+
+
+@on_latents
 @pytest.mark.sanitize
 @pytest.mark.half_slow
 @pytest.mark.parametrize(("dtype", "heads"), [(jnp.bfloat16, 80), (np.float16, 3)])
 def test_latents(backend, dtype, heads):
-    inputs = inputs_of(dtype, batch=1, queries=3, keys=50, heads=heads, key_heads=1, size=576)
-    del inputs["value"]
-    check(backend, inputs, lists_for(inputs, 40), value_size=512)
+    inputs = latents_of(dtype, batch=1, queries=3, keys=50, heads=heads, key_heads=1, size=576)
+    check(backend, inputs, lists_for(inputs, 140), value_size=512)
+
+
+@on_latents
+@pytest.mark.sanitize
+@pytest.mark.half_slow
+@pytest.mark.parametrize(("size", "value_size", "count"), [(136, 136, 700), (72, 8, 5)])
+def test_grouped_latents_with_an_offset_and_long_runs_of_padding(backend, size, value_size, count):
+    inputs = latents_of(jnp.bfloat16, queries=3, keys=90, heads=6, size=size)
+    inputs |= {"sinks": normal([(6,)], np.float32)[0], "scale": np.float32(0.1)}
+    inputs["key"][..., :4] = 200
+    lists = lists_for(inputs, count, per_head=True)
+    lists[..., 60:400] = -1
+    with jaxplay.deterministic(count < 64):
+        check(backend, inputs, lists, value_size=value_size)
+
+
+@on_latents
+def test_a_latent_that_is_not_listed_reaches_nothing(backend):
+    q, k = latents_of(jnp.bfloat16, queries=5, keys=90, heads=6).values()
+    lists = 1 + lists_for({"query": q, "key": k}, 70) % 80
+    lists[..., ::3] = -1
+    own = {"value": None, "indices": lists, "value_size": 16, "implementation": backend}
+    attend = functools.partial(sparse_attention, **own)
+    wanted = training(attend)(q, k)
+    k[:, 0] = k[:, 81:] = np.nan
+    assert_close(training(attend)(q, k), wanted, 1e-3)
+    of_keys = training(functools.partial(attend, q))(k)
+    assert_close(of_keys[1][0], wanted[1][1], 1e-3)
 
 
 @backends
@@ -220,8 +254,8 @@ def test_xla_gathers_a_few_tokens_at_a_time(cpu_unless_marked):
 def test_the_kernels_gather_no_copy(hopper):
     rows = jaxplay.explain(large_step, *LARGE).rows
     assert [(row.op, row.backend) for row in rows] == [
-        ("sparse_attention", "efficient"),
-        ("sparse_attention_grad", "efficient"),
+        ("sparse_attention", "flash"),
+        ("sparse_attention_grad", "flash"),
     ]
     assert largest_array(large_step, *LARGE) <= LARGE[0].size
 

@@ -31,9 +31,10 @@ struct ModOperands {
   ModSums<Either<Config::exact_sums, u64, float>> sums[Config::Mods::kSites];
 };
 
-// A query or a key. It lies less than `alignment` past `corner`, which is a multiple of that.
+// A query or a key: `corner + run + low`. The corner is a multiple of `alignment`, and the rest is
+// less than that. The run is a constant multiple of 8, and `low` is less than 8.
 struct ModPosition {
-  int value, corner = value, alignment = 1;
+  int value, corner = value, alignment = 1, run = 0, low = 0;
 };
 
 // The function's value for each score of a patch.
@@ -58,8 +59,9 @@ DEVICE Fragment<N> evaluate(const Patch& patch, const Fragment<N>& scores,
     }
     auto at = [&](int step, float score, float gradient) {
       const ModPosition row = {first_row + rows_down};
-      const ModPosition column = {first_column + step,
-                                  patch.column + step / kAlignment * kAlignment, kAlignment};
+      const ModPosition column = {
+          first_column + step, patch.column + step / kAlignment * kAlignment, kAlignment,
+          step % kAlignment / 8 * 8, Fragment<N>::first_column() + step % 8};
       const int ahead = (first_column - first_row) + (step - rows_down);
       return Config::rows_are_keys ? Function::of(arrays, score, gradient, column, row, -ahead)
                                    : Function::of(arrays, score, gradient, row, column, ahead);

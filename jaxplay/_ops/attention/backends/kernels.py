@@ -20,6 +20,7 @@ from jaxplay._ops.attention.launch.derivatives import side_gradients, tangent
 from jaxplay._ops.attention.launch.derivatives.saved import Saved
 from jaxplay._ops.attention.offsets import centring, partial_rows
 from jaxplay._ops.attention.operands import MAIN, Operands
+from jaxplay._ops.attention.sparse import operands as sparse
 from jaxplay._ops.attention.spec import Spec
 
 
@@ -68,6 +69,7 @@ class OnKernels:
     def _run(self, inputs: Inputs, spec: Spec, policy: Policy, active: Names | None) -> Arrays:
         x, kernels = inputs.x, self._kernels
         if not inputs.results:
+            x = sparse.with_mask(x) if x.is_sparse else x
             *others, last = (kernels.paged if x.is_paged else kernels.forward)(x, spec, policy)
             return [*others, max_logits.decoded(last) if spec.returns_max_logit else last]
         if active is None:
@@ -77,7 +79,12 @@ class OnKernels:
         # The kernels that correct for an offset in the keys cannot follow a sparse call's indices.
         is_partial = bool(spec.split_keys) or x.is_sparse
         asked = partial_rows.with_terms(active) if is_partial else active
-        gradients = side_gradients.gradients(kernels.backward, x, spec, policy, asked, saved)
+        backward = (
+            functools.partial(sparse.gradients, kernels.backward)
+            if x.is_sparse
+            else kernels.backward
+        )
+        gradients = side_gradients.gradients(backward, x, spec, policy, asked, saved)
         if is_partial:
             gradients = partial_rows.corrected(gradients, x, spec, saved, spec.split_keys)
         return [gradients[name] for name in active]

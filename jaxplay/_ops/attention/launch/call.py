@@ -1,5 +1,6 @@
 """One call on its way to a launch plan: its sizes, and the buffers that every kernel takes."""
 
+import dataclasses
 from collections.abc import Collection
 
 import jax
@@ -50,7 +51,11 @@ class Call:
         self._residual_order = (*range(first), first + 1, first)
         self._order = (*self._residual_order, first + 2) if spec.heads_first else None
         self.query = self.positions(x.query)
-        self.kv = KvLayout(self.positions(x.key), self.positions(x.value))
+        key, is_latent = self.positions(x.key), spec.values_are_keys
+        value = (
+            dataclasses.replace(key, shape=x.value.shape) if is_latent else self.positions(x.value)
+        )
+        self.kv = KvLayout(key, value, is_latent)
         self.streams_adjacent_heads = streams_adjacent_heads(x, spec)
         self.bias = bias.for_kernels(x["bias"]) if "bias" in x else None
         self.max_logits: list[Buffer] = []  # A forward's last result, if it is asked for.
@@ -69,9 +74,11 @@ class Call:
         """Declares an operand of shape (..., query, head). Kernels see (batch, head, query)."""
         return self.plan.operand(array, self._residual_order)
 
-    def result_like(self, buffer: Buffer, size: int | None = None) -> Buffer:
+    def result_like(
+        self, buffer: Buffer, size: int | None = None, dtype: type | None = None
+    ) -> Buffer:
         shape = (*buffer.shape[:-1], size or buffer.shape[-1])
-        return self.plan.result(shape, buffer.dtype, self._order)
+        return self.plan.result(shape, dtype or buffer.dtype, self._order)
 
     def low_bits_of(self, output: Buffer) -> list[Buffer]:
         """The result for the output's low bits, if the forward saves them."""

@@ -29,6 +29,7 @@ class KvLayout:
 
     key: Buffer
     value: Buffer
+    is_latent: bool = False  # The values are the keys' first features, and `value` only a shape.
 
     @property
     def lines(self) -> float:
@@ -37,7 +38,11 @@ class KvLayout:
         return sum(1 + (row - math.gcd(row, LINE_BYTES)) / LINE_BYTES for row in rows)
 
     def by_address(self) -> Struct:
-        return {"key": positions.by_address(self.key), "value": positions.by_address(self.value)}
+        value = positions.by_address(self.key if self.is_latent else self.value)
+        return {
+            "key": positions.by_address(self.key),
+            "value": {**value, "size": self.value.shape[-1]},
+        }
 
     def by_tma(self, rows: int, *, ragged_keys: bool, ragged_values: bool) -> Struct:
         """The tensor maps for tiles of `rows` positions.

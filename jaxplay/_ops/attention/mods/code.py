@@ -8,14 +8,15 @@ a table. T5's buckets thus take one load for every two scores.
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from jaxplay._base.operands import Names
 from jaxplay._codegen import build, derivative, source
 from jaxplay._codegen.build import apply
-from jaxplay._codegen.nodes import FLOAT32, INT32, Node, Stored, constant, in_order, named
+from jaxplay._codegen.nodes import FLOAT32, INT32, Node, Stored, constant, in_order
 from jaxplay._cuda.kernel import Source
+from jaxplay._ops.attention.mods import positions
 from jaxplay._ops.attention.mods.dependence import GRADIENT, Varies, dependence
 from jaxplay._ops.attention.mods.expressions import DIAGONAL, KEY, QUERY, SCORE, Expressions
 
@@ -28,18 +29,9 @@ _MOST_LIGHT = 24  # The most instructions per score, in all functions, that need
 _MOST_UNROLLED = 80
 
 POSITIONS = {Varies.WITH_KEY: KEY, Varies.WITH_QUERY: QUERY, Varies.WITH_DIAGONAL: DIAGONAL}
-# A position lies less than its `alignment` past its `corner`, which is a multiple of that.
-_CORNERS = {
-    each: (
-        named(f"{each.detail}.corner", INT32, each.bounds),
-        named(f"{each.detail}.alignment", INT32, (1, 256)),
-    )
-    for each in (QUERY, KEY)
-}
 _PARAMETERS: dict[Hashable, str] = {
     **{each.detail: each.detail for each in (SCORE, GRADIENT, DIAGONAL)},
-    **{each.detail: f"{each.detail}.value" for each in _CORNERS},
-    **{each.detail: each.detail for pair in _CORNERS.values() for each in pair},
+    **positions.NAMES,
 }
 _SIGNATURE = (
     "static DEVICE float of(const ScalarArray* arrays, float score, float gradient, "
@@ -134,17 +126,23 @@ def _times_gradient(slope: Node) -> Node:
     return apply("select", apply("eq", GRADIENT, 0), product, 0)
 
 
-def is_worth_a_table(node: Node, varies: dict[Node, Varies]) -> bool:
+def _is_worth_a_table(node: Node, varies: dict[Node, Varies]) -> bool:
     parts = in_order(node, stop=lambda each: varies[each] <= Varies.WITH_HEAD)
     repeated = [each for each in parts if varies[each] > Varies.WITH_HEAD]
     has_load = any(each.op == "load" for each in repeated)
-    return has_load or sum(map(source.cost, repeated)) > _MOST_REPEATED
+    return has_load or _cost(node, repeated) > _MOST_REPEATED
+
+
+def _cost(root: Node, nodes: Iterable[Node]) -> float:
+    """The instructions for each score that these nodes of an expression take."""
+    of_columns = positions.shares(root)
+    return sum(source.cost(node) * of_columns[node] for node in nodes)
 
 
 class _Writer:
     def __init__(self, is_16_bit: bool) -> None:
         self._is_16_bit = is_16_bit
-        self.cost = 0
+        self.cost = 0.0
         self.arrays: list[Hashable] = []
 
     def function(self, name: str, root: Node, *, fuses: bool = True) -> list[str]:
@@ -154,35 +152,15 @@ class _Writer:
         nodes = in_order(root)
         loaded = (node.detail.name for node in nodes if node.op == "load")
         self.arrays = list(dict.fromkeys([*self.arrays, *loaded]))
-        cost = sum(map(source.cost, nodes))
+        cost = _cost(root, nodes)
         self.cost += cost
         return [
             f"struct {name} {{",
             f"static constexpr bool kUnrolled = {int(cost <= _MOST_UNROLLED)};",
             f"{_SIGNATURE} {{",
-            *source.statements(
-                build.rewritten(root, _from_corner), _PARAMETERS, self.arrays, fuses=fuses
-            ),
+            *source.statements(positions.in_parts(root), _PARAMETERS, self.arrays, fuses=fuses),
             "}};",
         ]
-
-
-def _from_corner(node: Node) -> Node:
-    """Rewrites `key
-
-    128` and its kin in terms of the patch's corner, so that they are computed once.
-    """
-    if node.op not in ("div", "rem") or node.args[0] not in _CORNERS:
-        return node
-    position, divisor = node.args
-    if not divisor.is_constant() or divisor.detail <= 0:
-        return node
-    corner, alignment = _CORNERS[position]
-    shared = apply(node.op, corner, divisor)
-    if node.op == "rem":
-        shared = apply("add", shared, apply("sub", position, corner))
-    chosen = apply("select", apply("eq", apply("rem", divisor, alignment), 0), node, shared)
-    return dataclasses.replace(chosen, bounds=node.bounds)
 
 
 def _with_tables(root: Node, varies: dict[Node, Varies]) -> Node:
@@ -190,7 +168,7 @@ def _with_tables(root: Node, varies: dict[Node, Varies]) -> Node:
     for node in in_order(root, stop=lambda each: varies[each] < Varies.FREELY):
         if varies[node] == Varies.FREELY:
             new[node] = build.with_args(node, [new[arg] for arg in node.args])
-        elif is_worth_a_table(node, varies):
+        elif _is_worth_a_table(node, varies):
             new[node] = _from_table(node, varies[node])
         else:
             new[node] = _in_place(node, varies)
@@ -198,8 +176,7 @@ def _with_tables(root: Node, varies: dict[Node, Varies]) -> Node:
 
 
 def _in_place(root: Node, varies: dict[Node, Varies]) -> Node:
-    """Rewrites an expression of key - query in terms of the diagonal, so that its scores share
-    work."""
+    """Rewrites an expression of key - query in terms of the diagonal, which scores share."""
     on_diagonal = {QUERY: constant(0, INT32), KEY: DIAGONAL}
     new = on_diagonal if varies[root] == Varies.WITH_DIAGONAL else {}
     for node in in_order(root, stop=lambda each: varies[each] == Varies.WITH_HEAD):

@@ -47,7 +47,7 @@ def sparse_attention(
         value_size: For latent attention, how many of the keys' first features are the values.
         return_residual: Also return the logits' log-sum-exp, `(..., T, N)`.
         precision: How float32 is multiplied. By default the math mode decides.
-        implementation: "efficient" or "math". None takes the kernels where they can run.
+        implementation: "flash", "efficient" or "math". None takes the kernels where they can run.
 
     Returns:
         `(..., T, N, V)` in the type of `query`; with `return_residual`, a pair.

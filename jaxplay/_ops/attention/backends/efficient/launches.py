@@ -27,7 +27,6 @@ from jaxplay._ops.attention.launch.schedule import schedule
 from jaxplay._ops.attention.launch.split_kv import SplitOutput
 from jaxplay._ops.attention.offsets import row_sums
 from jaxplay._ops.attention.operands import MAIN, TOKEN_SCALES, Operands
-from jaxplay._ops.attention.sparse import operands as sparse
 from jaxplay._ops.attention.spec import Spec
 
 _FORWARD = register_target("jaxplay_efficient_attention_fwd")
@@ -87,7 +86,7 @@ def forward_kernel(
 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
-    call = Call(padded(sparse.with_mask(x) if x.is_sparse else x), spec, policy)
+    call = Call(padded(x), spec, policy)
     sizes, (_, tiles, block, packed, splits) = call.sizes, forward_tiles.choose(call)
     heads, queries = sizes.heads // packed, tiles.rows // packed
     slices = tiles.slices(sizes.value_size)
@@ -125,21 +124,6 @@ def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
 
 
 def backward(
-    x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
-) -> Operands:
-    if not x.is_sparse:
-        return _backward(x, spec, policy, active, saved)
-    rank, key_heads = len(x.sizes.batch_shape), x.sizes.key_heads
-    query, saved = jax.tree.map(
-        lambda each: sparse.heads_as_queries(each, rank, key_heads), (x.query, saved)
-    )
-    x = sparse.with_mask(x.replace(query=query, sinks=None))  # The log-sum-exp includes the sinks.
-    result = _backward(x, spec.replace(heads_first=True), policy, active, saved)
-    of_rows = (name for name in ("query", "row_sums") if name in result)
-    return result.replace(**{name: sparse.queries_as_heads(result[name], rank) for name in of_rows})
-
-
-def _backward(
     x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
 ) -> Operands:
     call = Call(padded(x), spec, policy, active)

@@ -1,7 +1,7 @@
 """The `flash` back end: launch plans for the kernels in ffi/kernels/attention/flash."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxplay._base.reasons import Reason
 from jaxplay._cuda.device import why_not_hopper
 from jaxplay._dispatch.features import Pass, Support
 from jaxplay._dispatch.settings import Policy
-from jaxplay._ops.attention.backends.flash.backward import backward
+from jaxplay._ops.attention.backends.flash import sparse
+from jaxplay._ops.attention.backends.flash.backward import backward as dense_backward
 from jaxplay._ops.attention.backends.flash.decode import decode, is_decoding
 from jaxplay._ops.attention.backends.flash.forward import prefill
 from jaxplay._ops.attention.backends.flash.paged import SMALLEST_BOX, paged
@@ -19,6 +20,7 @@ from jaxplay._ops.attention.backends.flash.tangent import tangent
 from jaxplay._ops.attention.eight_bits import rules as eight_bit_rules
 from jaxplay._ops.attention.launch import options
 from jaxplay._ops.attention.launch.call import Call, why_too_large
+from jaxplay._ops.attention.launch.derivatives.saved import Saved
 from jaxplay._ops.attention.mods import kernel as mods
 from jaxplay._ops.attention.operands import FOR_SERVING, TOKEN_SCALES, Operands
 from jaxplay._ops.attention.paged import work_list
@@ -28,8 +30,8 @@ __all__ = ["SUPPORT", "backward", "forward", "is_wide", "paged", "tangent", "why
 
 SUPPORT = Support(
     {
-        Pass.FORWARD: options.FEATURES | FOR_SERVING - {"value_size", *TOKEN_SCALES},
-        Pass.BACKWARD: options.FEATURES,
+        Pass.FORWARD: options.FEATURES | {"indices"} | FOR_SERVING - {"value_size", *TOKEN_SCALES},
+        Pass.BACKWARD: options.FEATURES | {"indices"},
         Pass.TANGENT: options.FEATURES,
     },
     because={"value_size": "it would read the keys twice"},
@@ -51,10 +53,13 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
     if symbolic := why_not_concrete(*x.main):
         return reasons + symbolic
     is_sliced = list(passes) == [Pass.FORWARD] and not x.is_for_inference
-    widest = 2 * _WIDEST if is_sliced else _WIDEST
+    limits = dict.fromkeys(("query", "value"), 2 * _WIDEST if is_sliced else _WIDEST)
+    if x.is_sparse:
+        reasons += sparse.why_not(spec)
+        limits = {"query": sparse.WIDEST_KEYS, "value": sparse.WIDEST_VALUES}
     step = 16 if x.has_8bit_cache else 8
-    for name, size in (("query", x.query.shape[-1]), ("value", x.value.shape[-1])):
-        if size % step or size > widest:
+    for name, widest in limits.items():
+        if (size := x[name].shape[-1]) % step or size > widest:
             cause = (
                 f"{name}'s head size is {size}; flash needs a multiple of {step} up to {widest}."
             )
@@ -73,6 +78,14 @@ def why_not(policy: Policy, spec: Spec, x: Operands, passes: Sequence[Pass]) -> 
 
 def forward(x: Operands, spec: Spec, policy: Policy) -> list[jax.Array]:
     call = Call(x, spec, policy)
+    if x.is_sparse:
+        return sparse.forward(call)
     if eight_bit_rules.why_not(x, spec, policy) is None:
         return prefill(call, in_8_bits=True)
     return decode(call) if is_decoding(call) and not is_wide(x) else prefill(call)
+
+
+def backward(
+    x: Operands, spec: Spec, policy: Policy, active: Collection[str], saved: Saved
+) -> Operands:
+    return (sparse.backward if x.is_sparse else dense_backward)(x, spec, policy, active, saved)

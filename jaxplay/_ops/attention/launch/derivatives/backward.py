@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._base.integers import ceil_div, round_up
@@ -51,6 +52,8 @@ class BackwardPlan:
     If it `is_partial`, the call has only some of each query's keys. Its query gradient then holds
     large terms that cancel against those of other calls, so it is left in float32: XLA reads the
     sums, and no kernel finishes them.
+
+    A kernel that `joins_values` adds the gradient of latent values to that of their keys.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class BackwardPlan:
         splits: Splits,
         *,
         sums_queries: bool = True,
+        joins_values: bool = False,
     ) -> None:
         self._call, self._queries, self._keys, self._splits = call, queries, keys, splits
         plan, sizes = call.plan, call.sizes
@@ -77,8 +81,9 @@ class BackwardPlan:
         self.row_sums = RowSums(call, active, saved)
         self.is_partial = self.row_sums.is_partial
         self._scattered: dict[Buffer, AtomicSums] = {}
-        self.key_gradient, self.value_gradient = map(
-            self._gradient_of, (call.kv.key, call.kv.value)
+        self.key_gradient = self._gradient_of(call.kv.key)
+        self.value_gradient = (
+            self.key_gradient if joins_values else self._gradient_of(call.kv.value)
         )
         sums_bias = "bias" in active and not has_bias_site(call.x, call.spec)
         self._bias_sums = bias_gradient.zeroed_sums(call) if sums_bias else None
@@ -87,10 +92,13 @@ class BackwardPlan:
         self.query_gradient_scale = per_batch(call, self._scale, call.spec.scale)
 
         planes = sizes.batch * sizes.heads
-        self._statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
+        self.statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
         self.sum_blocks = ceil_div(sizes.head_size, 16), ceil_div(sizes.queries, 8)
         sums = plan.result((planes, *self.sum_blocks, 128), np.float32) if sums_queries else None
-        self.query_gradient = sums if sums and self.is_partial else call.result_like(call.query)
+        if self.is_partial:
+            self.query_gradient = sums or call.result_like(call.query, dtype=np.float32)
+        else:
+            self.query_gradient = call.result_like(call.query)
         self.sums: Struct = {
             "array": sums,
             "feature_blocks": self.sum_blocks[0],
@@ -143,7 +151,7 @@ class BackwardPlan:
                 "log_sum_exp_gradient": None
                 if of_residual is None
                 else call.per_query(of_residual),
-                "statistics": self._statistics,
+                "statistics": self.statistics,
                 "sums": self.sums,
                 "taken": self._counter,
                 "row_sums": row_sums.buffer,
@@ -181,14 +189,14 @@ class BackwardPlan:
                 "query_splits": fast_divmod(splits.queries),
                 "members": sizes.group // splits.heads,
             },
-            "statistics": self._statistics,
+            "statistics": self.statistics,
         }
 
     def unsplit_gradients(self) -> tuple[Buffer, Buffer]:
         """The buffers for dK and dV, or if they are summed, two unwritten stand-ins."""
         if self._splits.shares == 1 and not self._scattered:
             return self.key_gradient, self.value_gradient
-        return self._call.kv.key, self._call.kv.value
+        return self._call.kv.key, self._call.kv.key
 
     def progress(self, warps: int, ordered: bool) -> Struct:
         """The `AddProgress` of ffi/kernels/attention/gradients/add_order.cuh."""
@@ -204,7 +212,8 @@ class BackwardPlan:
             "key_tiles": self.key_tiles,
         }
 
-    def call(self, target: str, order: BlockOrder) -> Operands:
+    def call(self, target: str, order: BlockOrder | None = None) -> Operands:
+        """Runs the plan. `order` is that of the query gradient's sums, if it has any."""
         wanted = [self.query_gradient, self.key_gradient, self.value_gradient]
         mods = self._call.mods
         wanted += mods.buffers + ([] if self._bias_sums is None else [self._bias_sums])
@@ -217,12 +226,18 @@ class BackwardPlan:
             row_sums.correct(self.query_gradient, self.value_gradient, scale)
         query, key, value, *sums = self._call.plan.call(target, *wanted)
         kv = self._call.kv
-        result = Operands(
-            query=query, key=self._total(key, kv.key), value=self._total(value, kv.value)
-        )
+        key = self._total(key, kv.key)
+        if self.value_gradient is self.key_gradient:
+            value, rest = jnp.split(key, [kv.value.shape[-1]], -1)
+            key = jnp.concatenate([jnp.zeros_like(value), rest], -1)
+        else:
+            value = self._total(value, kv.value)
+        result = Operands(query=query, key=key, value=value)
         if row_sums.is_partial:
             totals = row_sums.totals(sums.pop())
-            result = result.replace(query=self._unblocked(query, order), row_sums=totals)
+            result = result.replace(
+                query=self._unblocked(query, order) if order else query, row_sums=totals
+            )
         if self._bias_sums is not None:
             result = result.replace(bias=bias_gradient.from_sums(sums.pop(), self._call.x["bias"]))
         return result.replace(**mods.gradients(sums))
