@@ -52,6 +52,8 @@ def multiply(
     if (scope := SCOPES.get(arithmetic.eight_bits)) is not None:
         function = jax.named_call(function, name=scope)
     plain = functools.partial(function, precision=arithmetic.precision)
+    if arithmetic.format is None and algorithm is None:
+        return plain(a, b)
     floats = [x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
     if np.float32 not in floats or not all(each.itemsize <= 4 for each in floats):
         return plain(a, b)

@@ -167,8 +167,7 @@ class Formulas:
         return keeps_gradient and all(not names.isdisjoint(axis) for axis in self._axes)
 
     def _new_array(self, source: Source) -> Array:
-        """Writes an array as a function of its index, for gathers, slices and joins, which factors
-        cannot follow."""
+        """Writes an array as a function of its index, as gathers, slices and joins need."""
         shape = source.aval.shape
 
         @functools.cache
@@ -183,6 +182,7 @@ class Formulas:
             except flatten.NotCompilableError:
                 return None
 
+        @functools.cache  # Without it, each array that is read twice would double the work.
         def at(index: Index) -> Node:
             if self._opens(source, index) and (array := opened()) is not None:
                 return array.at(index)

@@ -43,6 +43,21 @@ def test_learned_arrays_and_a_mask(backend):
     check_contract(backend, inputs, {"score_mod": with_all_learned, "mask_mod": uneven})
 
 
+@pytest.mark.half_slow
+@pytest.mark.kernel
+@kernels
+@pytest.mark.parametrize("keys", [200, 280])  # Their tiles start at multiples of 16 and of 32.
+def test_quotients_and_remainders_of_the_positions(backend, keys):
+    def mixed(x):
+        return x % 64 // 8 + x % 256 % 16 + x // 32 % 4 + x % 128 // 48 + x % 64 % 5 + x // 256
+
+    def score_mod(score, batch, head, query, key, _):
+        return score + (mixed(key) * (query % 3) - mixed(query) * (key % 8 // 2)) / 16
+
+    inputs = inputs_of(jnp.bfloat16, 1, 300, keys, heads=1, key_heads=1, size=64)
+    check_contract(backend, inputs, {"score_mod": score_mod})
+
+
 @pytest.mark.slow
 @pytest.mark.kernel
 @kernels

@@ -12,24 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._base.integers import ceil_div
-from jaxplay._cuda.arguments import Struct
 from jaxplay._cuda.device import Device
-from jaxplay._cuda.extension import register_target
-from jaxplay._cuda.kernel import Kernel, Source
-from jaxplay._cuda.plan import LaunchPlan
 from jaxplay._dispatch import eight_bits
 from jaxplay._dispatch.settings import Policy
 from jaxplay._ops.conv import transposed
 from jaxplay._ops.conv.backends import limits, padding, prologue
-from jaxplay._ops.conv.backends.channel_pass import plan as passes
-from jaxplay._ops.conv.backends.implicit_gemm import im2col
+from jaxplay._ops.conv.backends.implicit_gemm import im2col, quantise_input
 from jaxplay._ops.conv.backends.implicit_gemm.tiles import padded_products, panel_channels
 from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import Problem, Role
 from jaxplay._precision import float8
-
-_TARGET = register_target("jaxplay_conv_quantise_input")
-_THREADS, _VECTOR, _RESIDENT_BLOCKS = 256, 8, 3
 
 # The multiply-adds in a second on an H100, by the bytes of an operand. The second is an estimate.
 _RATES = {2: 350e12, 1: 575e12}
@@ -101,7 +93,9 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
         bound = jnp.expand_dims(x["input_bound"], range(1, data.ndim - 1)) * of_inputs
     data, of_images = float8.quantised(data * of_inputs, range(1, data.ndim), bound)
     if device is not None and problem.prologue is not None and bound is not None:
-        data = _quantise_input(device, problem, x, (of_inputs / of_images).reshape(len(data), -1))
+        data = quantise_input.run(
+            device, problem, x, (of_inputs / of_images).reshape(len(data), -1)
+        )
     return applied.replace(
         input=data,
         filter=filter,
@@ -109,34 +103,6 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
         input_scale=of_images.ravel(),
         filter_scale=of_outputs.ravel(),
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Config:
-    Element: np.dtype
-    PrologueFunction: Source
-
-
-def _quantise_input(device: Device, problem: Problem, x: Operands, factors: jax.Array) -> jax.Array:
-    """The prologue's result in FP8, times a factor for each image and channel."""
-    plan, (images, *space, channels) = LaunchPlan(device), x["input"].shape
-    result, vectors = plan.result(x["input"].shape, float8.E4M3), channels // _VECTOR
-    lanes = passes.block_vectors(vectors, _VECTOR, _THREADS)
-    resident = _RESIDENT_BLOCKS * device.multiprocessors
-    grid = passes.SummingGrid.filling(images, math.prod(space), vectors, lanes, _THREADS, resident)
-    config = _Config(problem.dtype, passes.function_source(problem.prologue, problem.dtype))
-    header = "conv/implicit_gemm/quantise_input.cuh"
-    arguments: Struct = {
-        "input": plan.operand(x["input"]),
-        "output": result,
-        "prologue": prologue.arguments(plan, x),
-        "factors": plan.operand(factors),
-        "grid": grid.arguments(),
-    }
-    plan.launch(
-        Kernel(_TARGET, header, "QuantiseInput", config, _THREADS, 0), grid.blocks, arguments
-    )
-    return plan.call(_TARGET, result)[0]
 
 
 def in_fp8(problem: Problem) -> Problem:
