@@ -101,4 +101,6 @@ def run(cases: Mapping[str, Case], options: Options) -> Iterator[Row]:
         }
         if not all(each <= _MOST_ERROR for each in errors.values()):
             raise RuntimeError(f"the variants of {path} differ from 16 bits by {errors}")
-        yield Row(path, "fwd", time_interleaved(contenders, options.rounds), errors=errors)
+        # The formats draw different power, and the clock takes this long to follow.
+        times = time_interleaved(contenders, options.rounds, round_seconds=0.15)
+        yield Row(path, "fwd", times, errors=errors)

@@ -48,6 +48,11 @@ def _plain(q: Array, k: Array, v: Array, _: Array, is_causal: bool = False) -> A
     return attention(q, k, v, is_causal=is_causal)
 
 
+def _on_two_sets(attend: Callable[..., Array], q: Array, *arrays: Array) -> Array:
+    """Takes two sets of keys and values. XLA drops a join that `attend` only splits again."""
+    return attend(q, jnp.concatenate(arrays[:2], 1), jnp.concatenate(arrays[2:4], 1), arrays[4])
+
+
 def _decoding(q: Array, k: Array, v: Array, visible: Array) -> Array:
     return attention(q, k, v, key_value_seq_lengths=visible.sum(-1))
 
@@ -67,14 +72,19 @@ def cases(_: Options) -> dict[str, Case]:
         forms.sink_column: _sinks,
         forms.sink_term: _sinks,
         forms.latent: _latent,
-        forms.joined_scores_on_whole_values: _plain,
-        forms.merged_by_maxima_and_sums: _plain,
-        forms.merged_by_log_sum_exps: _plain,
         forms.differential: _differential,
         forms.base_two_with_an_epsilon: functools.partial(_plain, is_causal=True),
     }
     shapes = [*[(2, 4096, 16, 128)] * 3, (16,)]
     listed = {f"4k/{form.__name__}": Case(form, each, shapes) for form, each in by_hand.items()}
+    shapes = [shapes[0], *[(2, 1024, 16, 128), (2, 3072, 16, 128)] * 2, shapes[-1]]
+    for form in (
+        forms.joined_scores_on_whole_values,
+        forms.merged_by_maxima_and_sums,
+        forms.merged_by_log_sum_exps,
+    ):
+        written, joined = (functools.partial(_on_two_sets, each) for each in (form, _plain))
+        listed[f"4k/{form.__name__}"] = Case(written, joined, shapes)
     shapes = [(16, 1, 32, 128), *[(16, 8192, 8, 128)] * 2]
     visible = np.arange(8192) < 8192 - 100 * np.arange(16)[:, None]
     for step in (forms.repeated, forms.grouped, forms.by_jax):

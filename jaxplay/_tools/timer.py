@@ -26,13 +26,17 @@ class Timed(NamedTuple):
 def median_seconds(
     contenders: Mapping[str, Timed], rounds: int, round_seconds: float
 ) -> dict[str, float]:
-    """Each contender's seconds for one run. Each round starts from another contender."""
+    """Each contender's seconds for one run.
+
+    A GPU's clock stays low for a while after heavy work. So each round starts from another
+    contender, and every other one goes backwards.
+    """
     names, calls = list(contenders), dict.fromkeys(contenders, 1)
     for _ in range(_WARM_UP_ROUNDS):
         for name, contender in contenders.items():
             calls[name] = max(1, round(round_seconds / contender.seconds(calls[name])))
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        for name in (names[(turn + i) % len(names)] for i in range(len(names))):
+        for name in (names[(turn + i * (-1) ** turn) % len(names)] for i in range(len(names))):
             seconds[name].append(contenders[name].seconds(calls[name]))
     return {name: statistics.median(times) for name, times in seconds.items()}

@@ -28,28 +28,41 @@ struct ListedKeys {
     load(tile, value, range, copy);
   }
 
+  // The index of key `lane % 16` of a warp's 16, or -1.
+  DEVICE int own_index(PositionRange range) const { return index_at(range, lane_index() % 16); }
+
   // A warp adds the gradients of its 16 keys, from `feature` on, to sums of `size` features.
-  // Neighbouring lanes swap pairs, so that each has four features of one key.
+  //
+  // The L2 cache takes atomics by the cache line. So lanes trade values twice, after which each has
+  // four features of one key, and each eight have 32.
   template <int WIDTH>
   DEVICE void scatter(Sums sums, int size, const Fragment<WIDTH>& gradients, PositionRange range,
-                      int feature) const {
-    const bool odd = lane_index() % 2;
-    const int index = index_at(range, gradients.row(odd));
-    const i64 vector =
-        (i64(per_pool.quotient(range.batch)) * pool_keys + index) * heads + range.head;
-    UNROLL for (int i = 0; i < gradients.kSize; i += 4) {
-      Vector<float, 4> four;
-      UNROLL for (int j = 0; j < 2; ++j) {
-        const float swapped = shuffle_xor(odd ? gradients[i + j] : gradients[i + 2 + j], 1);
-        four.at[j] = odd ? swapped : gradients[i + j];
-        four.at[2 + j] = odd ? gradients[i + 2 + j] : swapped;
-      }
-      const int column = feature + gradients.column_step(i) + lane_index() % 4 / 2 * 4;
-      if (index < 0 || column >= size) continue;
-      if constexpr (EXACT) {
-        UNROLL for (int j = 0; j < 4; ++j) add_to_sum(sums, vector * size + column + j, four.at[j]);
-      } else {
-        sums.add(vector * size + column, four);
+                      int own_index, int feature) const {
+    const int lane = lane_index();
+    feature += lane % 2 * 8 + lane / 2 % 2 * 4;
+    const i64 pool = i64(per_pool.quotient(range.batch)) * pool_keys;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int index[2] = {shuffle(own_index, 8 * half + lane / 8 * 2),
+                            shuffle(own_index, 8 * half + lane / 8 * 2 + 1)};
+      UNROLL for (int first = 0; first < WIDTH; first += 32) {
+        Vector<float, 4> fours[2];
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const int value = first / 2 + i / 2 * 4 + 2 * half + i % 2;
+          fours[i / 4].at[i % 4] = value < gradients.kSize ? gradients[value] : 0;
+        }
+        UNROLL for (int i = 0; i < 4; ++i)
+            trade(fours[i / 2].at[i % 2], fours[i / 2].at[2 + i % 2], 1);
+        UNROLL for (int i = 0; i < 4; ++i) trade(fours[0].at[i], fours[1].at[i], 4);
+        const int column = first + lane / 4 % 2 * 16;
+        UNROLL for (int row = 0; row < 2; ++row) {
+          if (index[row] < 0 || column >= WIDTH || feature + column >= size) continue;
+          const i64 at = ((pool + index[row]) * heads + range.head) * size + feature + column;
+          if constexpr (EXACT) {
+            UNROLL for (int j = 0; j < 4; ++j) add_to_sum(sums, at + j, fours[row].at[j]);
+          } else {
+            sums.add(at, fours[row]);
+          }
+        }
       }
     }
   }
@@ -61,6 +74,14 @@ struct ListedKeys {
       indices.array.prefetch(indices.row_start(batch, head, 0) + i);
   }
 
+ private:
+  // Of two lanes that differ in this bit, the lower gives its `second` for the other's `first`.
+  static DEVICE void trade(float& first, float& second, int bit) {
+    const bool is_upper = lane_index() & bit;
+    const float received = shuffle_xor(is_upper ? first : second, bit);
+    first = is_upper ? received : first, second = is_upper ? second : received;
+  }
+
   // The key that a row of the range stands for, or -1.
   DEVICE int index_at(PositionRange range, int row) const {
     const int index =
@@ -68,7 +89,6 @@ struct ListedKeys {
     return range.first + row < range.length && is_below(index, pool_keys) ? index : -1;
   }
 
- private:
   template <class Tile, int THREADS>
   DEVICE void load(Tile& tile, const Positions<Element>& from, PositionRange range,
                    CopyByThreads<THREADS> copy) const {

@@ -335,8 +335,9 @@ struct EfficientBackward {
         };
         if constexpr (Config::listed) {
           const auto& kv = arguments.kv;
-          kv.scatter(kv.key_sums, kv.key.size, key_gradient[m], keys, warp_column * kOwnHead);
-          kv.scatter(kv.value_sums, kv.value.size, value_gradient[m], keys,
+          const int own = kv.own_index(keys);
+          kv.scatter(kv.key_sums, kv.key.size, key_gradient[m], keys, own, warp_column * kOwnHead);
+          kv.scatter(kv.value_sums, kv.value.size, value_gradient[m], keys, own,
                      warp_column * kOwnValue);
         } else if (arguments.splits.key_gradients.array) {
           store(arguments.splits.key_gradients, arguments.splits.value_gradients);

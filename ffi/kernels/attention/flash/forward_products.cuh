@@ -101,7 +101,7 @@ struct QuantisedProducts {
     }
   }
 
-  // O = O rescale + P V. meanwhile() runs while the first GEMM is in flight.
+  // O = O rescale + P V. meanwhile() runs while the last GEMM is in flight.
   template <class Meanwhile>
   static DEVICE void add_values(Output& output, const float (&rescale)[2], const Scores& scores,
                                 const ValueTile& values, Meanwhile meanwhile) {
@@ -116,7 +116,7 @@ struct QuantisedProducts {
       wgmma_fence(weights);
       gemm<typename Config::Stored>(piece, weights, values.rows(column), false);
       wgmma_commit();
-      if (column == 0) meanwhile();
+      if (column + kPiece == kValue) meanwhile();
       wgmma_wait<0>(piece);
       UNROLL for (int i = 0; i < piece.kSize; ++i) {
         float& sum = output[column / 2 + i];

@@ -26,8 +26,10 @@ _WIDEST_ON_XLA = 512  # The rules that prefer XLA were measured on heads up to t
 def of_flash(request: Request, policy: Policy) -> Estimate:
     assert policy.device is not None
     if request.x.is_sparse:
-        is_worth_it = flash.is_wide(request.x) or request.x.sizes.group >= 32
-        return Estimate(Speed.FASTEST if is_worth_it else Speed.SLOW)
+        if request.which == Pass.BACKWARD:
+            return Estimate(Speed.FASTEST, "it adds up one gradient with atomics, and not three")
+        # On narrower latents, `efficient` fits several blocks, which hide each other's waits.
+        return Estimate(Speed.FASTEST if request.x.sizes.head_size > 384 else Speed.SLOW)
     if not flash.is_wide(request.x):
         return Estimate(Speed.USUAL)
     if _suits_wide_flash(request.x, policy.device.multiprocessors):

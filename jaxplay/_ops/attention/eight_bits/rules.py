@@ -13,10 +13,10 @@ from jaxplay._ops.attention.paged.operands import sizes_of, typical_queries
 from jaxplay._ops.attention.spec import Spec
 
 FORMAT = "int8+float8_e4m3fn"
-# By the head size: `flash`'s operations in a second on an H100, and an estimate of those in 8 bits.
-# Small heads gain little, as they wait for their exponentials.
-_RATES = {64: (500e12, 575e12), 128: (690e12, 1070e12), 256: (750e12, 1100e12)}
-_WIDENING_RATE = 0.8  # An 8-bit cache slows the 16-bit kernel to this share.
+# By the head size: `flash`'s operations in a second on an H100, in 16 bits and in 8. The softmax
+# takes more instructions in 8 bits, so the smallest heads lose.
+_RATES = {64: (550e12, 480e12), 128: (690e12, 770e12), 256: (790e12, 970e12)}
+_WIDENING_RATE = 0.64  # An 8-bit cache slows the 16-bit kernel to this share.
 _SHARE_UNDER_A_MASK = 0.25  # The kernels skip what a mask hides, which is not known here.
 _LAUNCHES = 7
 _MULTIPROCESSORS = 132

@@ -68,7 +68,8 @@ def _with_mods_on_boxes(spec: Spec, of_queries: Boxes, of_keys: Boxes) -> Spec:
         batch: jax.Array, head: jax.Array, query: jax.Array, key: jax.Array, *arrays: jax.Array
     ) -> jax.Array:
         own = of_queries.coordinates(query)
-        terms = [window.holds(own, of_keys.coordinates(key))]
+        # A thread has too few predicate registers to keep each axis's test. Sums need none.
+        terms = [window.distance(own, of_keys.coordinates(key)) <= 0]
         # A query of the padding sees nothing, so that it cannot disturb a gradient.
         terms += [
             x < size for x, size, side in zip(own, window.sizes, of_queries.sides) if size % side

@@ -23,14 +23,26 @@ class GridWindow(NamedTuple):
     def coordinates(self, position: jax.Array) -> list[jax.Array]:
         return [position // math.prod(self.sizes[i + 1 :]) % n for i, n in enumerate(self.sizes)]
 
+    def _bounds(self, query: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
+        """Along each axis, the first key in the query's window and the end of its keys."""
+        firsts = (
+            jnp.clip(own - width // 2, 0, max(size - width, 0))
+            for size, width, own in zip(self.sizes, self.widths, query)
+        )
+        return [(x, x + min(*both)) for x, *both in zip(firsts, self.sizes, self.widths)]
+
+    def distance(self, query: Sequence[jax.Array], key: Sequence[jax.Array]) -> jax.Array:
+        """How far the key lies outside the query's window, summed over the axes."""
+        beyond = (
+            jnp.maximum(jnp.maximum(first - own, own + 1 - end), 0)
+            for (first, end), own in zip(self._bounds(query), key)
+        )
+        return functools.reduce(operator.add, beyond)
+
     def holds(self, query: Sequence[jax.Array], key: Sequence[jax.Array]) -> jax.Array:
         """Whether the query's window holds the key. Both are given by their coordinates."""
-
-        def along(size: int, width: int, query: jax.Array, key: jax.Array) -> jax.Array:
-            first = jnp.clip(query - width // 2, 0, max(size - width, 0))
-            return (first <= key) & (key < first + min(width, size))
-
-        return functools.reduce(operator.and_, map(along, self.sizes, self.widths, query, key))
+        inside = ((first <= x) & (x < end) for (first, end), x in zip(self._bounds(query), key))
+        return functools.reduce(operator.and_, inside)
 
     def mask_mod(
         self, batch: jax.Array, head: jax.Array, query: jax.Array, key: jax.Array

@@ -11,13 +11,14 @@ from jaxplay._precision.rounding import round_to
 _SAMPLED_KEYS = 64
 
 
-def of(key: jax.Array, gradient: jax.Array) -> jax.Array:
+def of(key: jax.Array, gradient: jax.Array | None) -> jax.Array:
     """Sums a few keys that some query sees, as (..., K, H + 1). The last feature sums the weights.
 
     Each key is weighted by the inverse of its size, so that a huge one cannot spoil the queries
     that do not see it. `gradient` is that of the keys or of the values, and tells which are seen.
+    With None, all are.
     """
-    is_seen = (gradient != 0).any(-1)
+    is_seen = jnp.ones_like(key[..., 0], bool) if gradient is None else (gradient != 0).any(-1)
     *batch, keys, heads = is_seen.shape
     run = ceil_div(keys, _SAMPLED_KEYS)
     places = jnp.where(is_seen, lax.broadcasted_iota(np.int32, is_seen.shape, len(batch)), -1)
@@ -30,10 +31,14 @@ def of(key: jax.Array, gradient: jax.Array) -> jax.Array:
     return jnp.where(counts, terms / size, 0).sum(-3)
 
 
+def typical(sample: jax.Array) -> jax.Array:
+    """The mean key (..., K, H) of a sample from `of`, or zeros if it is empty."""
+    return sample[..., :-1] / jnp.where(sample[..., -1:] == 0, 1, sample[..., -1:])
+
+
 def excess(errors: jax.Array, sample: jax.Array) -> jax.Array:
     """What these errors in the rows' sums, (..., T, N), add to the query gradient."""
-    typical = sample[..., :-1] / jnp.where(sample[..., -1:] == 0, 1, sample[..., -1:])
-    per_head = jnp.repeat(typical, errors.shape[-1] // typical.shape[-2], axis=-2)
+    per_head = jnp.repeat(typical(sample), errors.shape[-1] // sample.shape[-2], axis=-2)
     return errors[..., None] * per_head[..., None, :, :]
 
 

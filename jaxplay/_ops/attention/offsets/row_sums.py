@@ -57,7 +57,9 @@ class RowSums:
         self._true_sums_are_zero = "sinks" not in call.x and saved.log_sum_exp_gradient is None
         self.count = (1 if self._one_sum_suffices() else 3) if are_needed(active) else 0
         self.head_size = round_up(sizes.head_size, 64)
-        self.config = ErrorsConfig(self.count, bool(self.count) and call.policy.deterministic)
+        self._corrects = bool(self.count) and not self.is_partial
+        exact = self._corrects and call.policy.deterministic
+        self.config = ErrorsConfig(self.count if self._corrects else 0, exact)
         self.struct, self.buffer, self._has_offset = NO_ROW_SUMS, None, None
         if not self.count:
             return
@@ -105,7 +107,7 @@ class RowSums:
 
     def errors(self, value_gradient: Buffer) -> Struct:
         """The `RowErrors` of a kernel that finishes the query gradient. Finds the typical keys."""
-        if not self.count:
+        if not self._corrects:
             return self._errors(None)
         sizes = self._call.sizes
         warps = sizes.batch * sizes.key_heads
@@ -165,7 +167,7 @@ class RowSums:
 
     def _errors(self, typical: Buffer | None) -> Struct:
         call, true_sums = self._call, None
-        if self.count and not self._true_sums_are_zero:
+        if self._corrects and not self._true_sums_are_zero:
             true_sums = call.per_query(self._saved.sums_of_logit_gradients(call.x))
         return {
             "row_sums": self.struct,

@@ -60,9 +60,10 @@ struct SparseBackward {
       NO_UNROLL do {
         step = steps.next();
         const PositionRange own_keys = steps.keys(batch, head, step.column + first_row);
+        const int index = arguments.kv.own_index(own_keys);
         commit_copies(), wait_copies<0>();
         publish_to_block();  // Also, no warp still reads the last P or dS.
-        differentiate(step, own_keys);
+        differentiate(step, index);
         publish_to_block();
 
         wgmma_fence(query_gradient);
@@ -73,7 +74,7 @@ struct SparseBackward {
         sync_block();  // No warp still reads the keys.
         if (!(step.flags & Step::kLast)) gather_keys();
         NO_UNROLL for (int panel = warpgroup; panel < kHeadPanels; panel += 2)
-            add_latent_gradient(own_keys, panel);
+            add_latent_gradient(own_keys, index, panel);
       }
       while (!(step.flags & Step::kLast));
 
@@ -99,7 +100,7 @@ struct SparseBackward {
     }
 
     // Stores P = exp(S - lse) and dS = P (dP - delta).
-    DEVICE void differentiate(Step step, PositionRange own_keys) {
+    DEVICE void differentiate(Step step, int index) {
       const int first_query = warpgroup * kOwnQueries;
       ScoreGradients<Config, kOwnQueries> tile;
       wgmma_fence();
@@ -108,8 +109,8 @@ struct SparseBackward {
       gemm<Element, Config::value_size>(tile.gradients, shared.keys.tile.rows(),
                                         shared.output_gradient.tile.rows(first_query), false);
       wgmma_commit();
-      const bool is_padding[2] = {arguments.kv.index_at(own_keys, tile.scores.row(0)) < 0,
-                                  arguments.kv.index_at(own_keys, tile.scores.row(1)) < 0};
+      const bool is_padding[2] = {shuffle(index, tile.scores.row(0)) < 0,
+                                  shuffle(index, tile.scores.row(1)) < 0};
       wgmma_wait<0>(tile.scores, tile.gradients);
 
       const Patch<Config> patch = {problem,     batch,     head,
@@ -129,22 +130,24 @@ struct SparseBackward {
       tile.add_rounded_sum(patch);
     }
 
-    // The scale was left out of dS, so dK and dV need sums of their own until they leave.
-    DEVICE void add_latent_gradient(PositionRange own_keys, int panel) {
-      Fragment<kPanel> of_keys, of_values;
+    // The scale was left out of dS, and comes in between the two products.
+    DEVICE void add_latent_gradient(PositionRange own_keys, int index, int panel) {
+      Fragment<kPanel> sums;
       wgmma_fence();
-      gemm<Element, kSparseTile>(of_keys, shared.score_gradients.rows(),
+      gemm<Element, kSparseTile>(sums, shared.score_gradients.rows(),
                                  shared.queries.tile.columns(panel), false);
-      gemm<Element, kSparseTile>(of_values, shared.weights.rows(),
-                                 shared.output_gradient.tile.columns(imin(panel, kValuePanels - 1)),
-                                 false);
       wgmma_commit();
-      wgmma_wait<0>(of_keys, of_values);
-      if (panel >= kValuePanels) of_values.clear();
-      UNROLL for (int i = 0; i < of_keys.kSize; ++i) of_keys[i] =
-          multiply_add(of_keys[i], scale, of_values[i]);
-      arguments.kv.scatter(arguments.kv.key_sums, arguments.kv.key.size, of_keys, own_keys,
-                           panel * kPanel);
+      wgmma_wait<0>(sums);
+      sums.scale(scale);
+      if (panel < kValuePanels) {
+        wgmma_fence(sums);
+        gemm<Element, kSparseTile>(sums, shared.weights.rows(),
+                                   shared.output_gradient.tile.columns(panel), true);
+        wgmma_commit();
+        wgmma_wait<0>(sums);
+      }
+      const auto& kv = arguments.kv;
+      kv.scatter(kv.key_sums, kv.key.size, sums, own_keys, index, panel * kPanel);
     }
   };
 

@@ -19,7 +19,7 @@ from jaxplay._ops.attention.backends.efficient.padding import (
 )
 from jaxplay._ops.attention.launch import listed_keys, positions
 from jaxplay._ops.attention.launch.call import Call
-from jaxplay._ops.attention.launch.derivatives.backward import BackwardPlan, BlockOrder
+from jaxplay._ops.attention.launch.derivatives.backward import BackwardPlan
 from jaxplay._ops.attention.launch.derivatives.saved import Saved
 from jaxplay._ops.attention.launch.options import Options
 from jaxplay._ops.attention.launch.problem import problem
@@ -31,9 +31,6 @@ from jaxplay._ops.attention.spec import Spec
 
 _FORWARD = register_target("jaxplay_efficient_attention_fwd")
 _BACKWARD = register_target("jaxplay_efficient_attention_bwd")
-# See ffi/kernels/attention/efficient/query_gradient.cuh.
-_VECTOR_ORDER = BlockOrder((8, 4, 2, 2), queries=(0,), features=(2, 1, 3))
-_SCALAR_ORDER = BlockOrder((2, 2, 8, 4), queries=(2,), features=(0, 3, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +137,7 @@ def backward(
     if one_tile and not _every_query_sees_a_key(call):
         call.plan.zero(plan.query_gradient)
     query_gradient: Struct = {
-        "result": positions.by_address(None if plan.is_partial else plan.query_gradient),
+        "result": positions.by_address(plan.query_gradient),
         "sums": plan.sums,
         "scale": plan.query_gradient_scale,
     }
@@ -178,9 +175,9 @@ def backward(
             "progress": plan.progress(tiles.warps, ordered),
         },
     )
-    if not one_tile and not plan.is_partial:
+    if not one_tile:
         _finish(call, plan, query_gradient, adds_vectors)
-    result = plan.call(_BACKWARD, _VECTOR_ORDER if adds_vectors else _SCALAR_ORDER)
+    result = plan.call(_BACKWARD)
     return result.replace(**{name: result[name][..., : x[name].shape[-1]] for name in MAIN})
 
 
@@ -200,7 +197,7 @@ def _finish(call: Call, plan: BackwardPlan, query_gradient: Struct, adds_vectors
             "jaxplay_efficient_attention_bwd_finish",
             "attention/efficient/query_gradient.cuh",
             "EfficientBackwardFinish",
-            _FinishConfig(call.query.dtype, adds_vectors, plan.row_sums.config),
+            _FinishConfig(plan.query_gradient.dtype, adds_vectors, plan.row_sums.config),
             threads=128,
             shared_bytes=0,
         ),

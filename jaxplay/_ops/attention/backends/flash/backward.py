@@ -59,11 +59,11 @@ def backward(
     call = Call(x, spec, policy, active)
     tiles = backward_tiles(call)
     splits = choose_splits(call, tiles)
-    plan = BackwardPlan(call, saved, active, tiles.queries, tiles.keys, splits)
+    plan = BackwardPlan(call, saved, active, tiles.queries, tiles.keys, splits, order=_ORDER)
     _differentiate(call, plan, tiles, splits)
     if not plan.is_partial:
         _finish(call, plan, tiles.queries)
-    return plan.call(TARGET, _ORDER)
+    return plan.call(TARGET)
 
 
 def choose_splits(call: Call, tiles: BackwardTiles) -> Splits:

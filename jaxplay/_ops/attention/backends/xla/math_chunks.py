@@ -71,7 +71,7 @@ def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
     product = functools.partial(_product, preferred_element_type=stored)
     part = functools.partial(_product, preferred_element_type=summed)
     of_queries: list[jax.Array] = []
-    errors = []
+    centre, centred, gain = _about_a_typical_key(key, x, spec)
     of_keys, of_values = (jnp.zeros_like(each, summed) for each in (key, value))
     for rows, seen in _chunks(x, spec):
         if of_queries:
@@ -85,22 +85,35 @@ def gradients(x: Operands, spec: Spec, saved: Saved) -> Operands:
         # A hidden weight's gradient may have overflowed.
         of_weights = jnp.where(weights == 0, 0, of_weights)
         delta = (weights * of_weights).sum(-1, keepdims=True) - of_residual[..., rows, :, :]
-        of_scores = weights * (of_weights - delta) * early
-        if dtype != np.float32:
-            of_scores, error = key_sample.with_row_errors(of_scores, dtype)
-            errors.append(error[..., None] * late)
-        of_queries.append((product("...tgs,...sh->...tgh", of_scores, k) * late).astype(dtype))
+        of_scores = (weights * (of_weights - delta) * early).astype(dtype)
+        of_query = product("...tgs,...sh->...tgh", of_scores, centred[..., :seen, :]) * late * gain
+        if saved.log_sum_exp_gradient is not None:  # Only then does a row of dS not sum to zero.
+            of_query += spec.scale * of_residual[..., rows, :, :] * centre[..., None, :]
+        of_queries.append(of_query.astype(dtype))
         of_keys += _padded(part("...tgs,...tgh->...sh", of_scores, q), key.shape[-2])
         of_values += _padded(part("...tgs,...tgv->...sv", weights.astype(dtype), do), key.shape[-2])
     of_keys, of_values = (
         jnp.swapaxes(each[..., : x.sizes.keys, :].astype(dtype), -2, -3)
         for each in (of_keys * late, of_values)
     )
-    of_query = _joined(of_queries, x)
-    if errors:  # An offset in the keys multiplies them.
-        excess = key_sample.excess(_joined(errors, x)[..., 0], key_sample.of(x.key, of_values))
-        of_query = (of_query - excess).astype(dtype)
-    return Operands(query=of_query, key=of_keys, value=of_values)
+    return Operands(query=_joined(of_queries, x), key=of_keys, value=of_values)
+
+
+def _about_a_typical_key(
+    key: jax.Array, x: Operands, spec: Spec
+) -> tuple[jax.Array, jax.Array, float]:
+    """Splits prepared keys as `centre + gain * centred`, and returns those three.
+
+    An offset in the keys would multiply the errors of rounding dS to 16 bits. Measuring those
+    errors, as the kernels do, would take XLA two more passes over the scores.
+    """
+    seen = x.key if spec.bounds[1] is None else x.key[..., : x.sizes.queries, :, :]
+    centre = key_sample.typical(key_sample.of(seen, None))[..., None, :].astype(key.dtype)
+    if key.dtype == np.float32:
+        return jnp.zeros_like(centre), key, 1.0
+    gain = 2.0 if key.dtype == np.float16 else 1.0  # The difference must not overflow.
+    wide = centre.astype(np.float32)
+    return wide, ((key - wide) / gain).astype(key.dtype), gain
 
 
 def _chunks(x: Operands, spec: Spec) -> Iterator[tuple[slice, int]]:

@@ -50,8 +50,8 @@ class BackwardPlan:
     """The buffers and small kernels around a backward whose tiles have these `queries` and `keys`.
 
     If it `is_partial`, the call has only some of each query's keys. Its query gradient then holds
-    large terms that cancel against those of other calls, so it is left in float32: XLA reads the
-    sums, and no kernel finishes them.
+    large terms that cancel against those of other calls, so it is left in float32. Given the
+    `order` of its sums, XLA reads those, and no kernel finishes them.
 
     A kernel that `joins_values` adds the gradient of latent values to that of their keys.
     """
@@ -67,6 +67,7 @@ class BackwardPlan:
         *,
         sums_queries: bool = True,
         joins_values: bool = False,
+        order: BlockOrder | None = None,
     ) -> None:
         self._call, self._queries, self._keys, self._splits = call, queries, keys, splits
         plan, sizes = call.plan, call.sizes
@@ -95,10 +96,11 @@ class BackwardPlan:
         self.statistics = plan.result((planes, self.query_tiles, STATISTICS * queries), np.float32)
         self.sum_blocks = ceil_div(sizes.head_size, 16), ceil_div(sizes.queries, 8)
         sums = plan.result((planes, *self.sum_blocks, 128), np.float32) if sums_queries else None
-        if self.is_partial:
-            self.query_gradient = sums or call.result_like(call.query, dtype=np.float32)
-        else:
-            self.query_gradient = call.result_like(call.query)
+        self._order = order if self.is_partial else None
+        dtype = np.float32 if self.is_partial else None
+        self.query_gradient = (
+            sums if sums and self._order else call.result_like(call.query, dtype=dtype)
+        )
         self.sums: Struct = {
             "array": sums,
             "feature_blocks": self.sum_blocks[0],
@@ -212,8 +214,7 @@ class BackwardPlan:
             "key_tiles": self.key_tiles,
         }
 
-    def call(self, target: str, order: BlockOrder | None = None) -> Operands:
-        """Runs the plan. `order` is that of the query gradient's sums, if it has any."""
+    def call(self, target: str) -> Operands:
         wanted = [self.query_gradient, self.key_gradient, self.value_gradient]
         mods = self._call.mods
         wanted += mods.buffers + ([] if self._bias_sums is None else [self._bias_sums])
@@ -236,7 +237,7 @@ class BackwardPlan:
         if row_sums.is_partial:
             totals = row_sums.totals(sums.pop())
             result = result.replace(
-                query=self._unblocked(query, order) if order else query, row_sums=totals
+                query=self._unblocked(query, self._order) if self._order else query, row_sums=totals
             )
         if self._bias_sums is not None:
             result = result.replace(bias=bias_gradient.from_sums(sums.pop(), self._call.x["bias"]))

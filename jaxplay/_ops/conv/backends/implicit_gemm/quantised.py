@@ -23,8 +23,8 @@ from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import Problem, Role
 from jaxplay._precision import float8
 
-# The multiply-adds in a second on an H100, by the bytes of an operand. The second is an estimate.
-_RATES = {2: 350e12, 1: 575e12}
+# The multiply-adds in a second on an H100, by the bytes of an operand.
+_RATES = {2: 380e12, 1: 590e12}
 _LAUNCHES = 3  # For the filter. The input takes two more, unless its bound is known.
 # In FP8, the 64 channels of ResNet-50's first stage move its logits four times as far as any other.
 _LEAST_CHANNELS = 128
@@ -68,8 +68,9 @@ def _is_faster(problem: Problem) -> bool:
         return max(products / _RATES[width], moved / eight_bits.BYTES_PER_SECOND)
 
     size, is_bounded = problem.dtype.itemsize, "input_bound" in problem.features
-    # The input is read for its scales, read again and written. float32 would need a cast anyway.
-    of_input = 0 if is_bounded else 3 if size == 4 else 5
+    # The input is read for any scales, read again and written. float32 would need a cast anyway,
+    # but a norm would not need a pass: 16-bit products can apply it as they load.
+    of_input = 3 * (size == 2) + (0 if is_bounded else 3 if size == 4 else 2)
     moved = inputs * of_input + weights * (3 * size + 1)
     return eight_bits.repays(seconds(2) - seconds(1), moved, _LAUNCHES + 2 * (not is_bounded))
 
