@@ -232,8 +232,10 @@ struct ForwardMainloop {
       }
       softmax.to_exponents(scores, factor);
       if constexpr (Config::quantised) {
-        // The second wait ends a basic block, or ptxas would start the exponentials out of turn.
+        // A turn holds the exponentials alone. ptxas moves arithmetic across a named barrier, but
+        // not across a pipeline's wait, even one for a stage that is in hand.
         scores.pin();
+        shared.key_pipeline.consumer_wait(key_state);
         ping_pong.wait_turn();
         shared.value_pipeline.consumer_wait(key_state);
         scores.pin();
