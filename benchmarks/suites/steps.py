@@ -84,6 +84,16 @@ def _prepare(work: tuple[str, AnyModel]) -> dict[str, Training]:
     return {variant: Training(work[1], variant).compile() for variant in variants}
 
 
+def _agree(losses: list[float], stock: list[float]) -> bool:
+    """Whether two variants start at the same loss and, after their updates, reach the same.
+
+    The last loss checks the gradients. Rounding moves it by a share of how far it has fallen.
+    """
+    starts_alike = abs(losses[0] - stock[0]) < 0.01 * abs(stock[0])
+    allowed = max(0.01 * abs(stock[-1]), 0.05 * abs(stock[0] - stock[-1]))
+    return starts_alike and abs(losses[-1] - stock[-1]) < allowed
+
+
 def cases(_: Options) -> dict[str, AnyModel]:
     groups = {"unedited": FLAX_MODELS, "convnets": CONVNETS, "edited": MODELS}
     return {f"{group}/{name}": x for group, each in groups.items() for name, x in each.items()}
@@ -93,9 +103,8 @@ def run(cases: Mapping[str, AnyModel], options: Options) -> Iterator[Row]:
     for path, variants in zip(cases, in_batches(_prepare, cases.items(), options.jobs)):
         for each in variants.values():
             each.data = jax.device_put(each.data)
-        # The third step's loss has been through two updates, so it checks the gradients too.
-        losses = {name: [float(x.step()) for _ in range(3)][-1] for name, x in variants.items()}
-        if not all(abs(loss / losses["stock"] - 1) < 0.01 for loss in losses.values()):
+        losses = {name: [float(x.step()) for _ in range(3)] for name, x in variants.items()}
+        if not all(_agree(each, losses["stock"]) for each in losses.values()):
             raise RuntimeError(f"the variants of {path} disagree on the loss: {losses}")
         contenders = {name: Contender(each.step) for name, each in variants.items()}
         mode = "train" if cases[path].trains else "fwd"
