@@ -116,9 +116,11 @@ def times(rows: Rows, path: str, unit: str = "us") -> Table:
 
 def lists(rows: Rows, path: str) -> Table:
     """Every time, for cases that each have implementations of their own."""
-    yield ["Case", "Times"]
+    has_modes = len({row.mode for row in rows}) > 1
+    yield ["Case", *["Pass"] * has_modes, "Times"]
     for row in rows:
-        yield [_name(row, path), ", ".join(f"{n}: {t:.0f}" for n, t in row.microseconds.items())]
+        each = ", ".join(f"{name}: {time:.0f}" for name, time in row.microseconds.items())
+        yield [_name(row, path), *[MODES.get(row.mode, "")] * has_modes, each]
 
 
 def routes(rows: Rows, path: str) -> Table:
