@@ -23,6 +23,8 @@ class Facts:
     cores: Prediction
     reasons: Sequence[str] = ()
     choice: str | None = None
+    # Those operands' shapes as the user passed them, where the equation's own differ.
+    shapes: Sequence[tuple[int, ...]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,15 @@ def facts(eqn: Equation, _: Device | None) -> Facts:
     elif is_reference:
         every = sizes.batch * sizes.heads * sizes.queries * sizes.keys
         reasons += predict.of_scores(every, dtype)
-    return with_8_bits(Facts(op, 3, backend, flops, cores, reasons, choice.basis), x, spec, policy)
+    shapes = _sparse_shapes(x) if x.is_sparse else None
+    facts = Facts(op, 3, backend, flops, cores, reasons, choice.basis, shapes)
+    return with_8_bits(facts, x, spec, policy)
+
+
+def _sparse_shapes(x: Operands) -> list[tuple[int, ...]]:
+    """The shapes given to `sparse_attention`, which adds axes to make each token an example."""
+    shared = ((*each.shape[:-4], *each.shape[-3:]) for each in (x.key, x.value))
+    return [(*x.query.shape[:-3], *x.query.shape[-2:]), *shared]
 
 
 def with_8_bits(facts: Facts, x: Operands, spec: Spec, policy: Policy) -> Facts:

@@ -105,7 +105,7 @@ def _row(
         op=facts.op,
         name="/".join(place.scopes),
         source=place.source,
-        shapes=tuple(tuple(x.shape) for x in arrays[: facts.operands]),
+        shapes=tuple(facts.shapes or (tuple(x.shape) for x in arrays[: facts.operands])),
         dtype=operations.operand_type(eqn, facts.operands).name,
         backend=facts.backend,
         tensor_cores=facts.cores.format,

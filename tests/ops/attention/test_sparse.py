@@ -257,6 +257,7 @@ def test_the_kernels_gather_no_copy(hopper):
         ("sparse_attention", "flash"),
         ("sparse_attention_grad", "flash"),
     ]
+    assert {row.shapes for row in rows} == {((4096, 128, 576), (32768, 1, 576), (32768, 1, 512))}
     assert largest_array(large_step, *LARGE) <= LARGE[0].size
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxplay._base.checks import why_not_concrete
-from jaxplay._codegen.function import ScalarFunction, trace
+from jaxplay._codegen.function import trace
 from jaxplay._codegen.nodes import BOOL
 from jaxplay._dispatch.settings import Policy
 from jaxplay._ops.attention import primitive
@@ -89,12 +89,8 @@ def _with_mods_on_boxes(spec: Spec, of_queries: Boxes, of_keys: Boxes) -> Spec:
         assert score_mod is not None
         return score_mod(score, batch, head, *positions(query, key), *arrays)
 
-    mods = {"mask_mod": trace("mask_mod", mask, INDICES, BOOL, _arrays(mask_mod))[0]}
+    mods = {"mask_mod": trace("mask_mod", mask, INDICES, BOOL, mask_mod.arrays)[0]}
     if score_mod is not None:
         arguments, dtype = {"score": score_mod.result_type, **INDICES}, score_mod.result_type
-        mods["score_mod"] = trace("score_mod", changed, arguments, dtype, _arrays(score_mod))[0]
+        mods["score_mod"] = trace("score_mod", changed, arguments, dtype, score_mod.arrays)[0]
     return spec.replace(**mods, window=None)
-
-
-def _arrays(mod: ScalarFunction) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in mod.arrays]
