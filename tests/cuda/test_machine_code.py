@@ -15,6 +15,7 @@ from jaxplay._ops.conv.backends.implicit_gemm import tiles
 from jaxplay.backends import cuda
 from tests.ops.attention import derivatives
 from tests.ops.attention.mods.sample_mods import NEGATED_EXTREMES
+from tests.support.eight_bits import at_any_size
 from tests.support.helpers import kernels_of, shaped, training
 
 pytestmark = [pytest.mark.nvrtc, pytest.mark.usefixtures("hopper")]
@@ -113,7 +114,7 @@ def test_derivatives_keep_within_the_spill_budget(names, backend, size):
 )
 def test_8_bit_products_are_not_serialised(function, shapes):
     """The 8-bit kernels hold a second set of sums, so they may spill a little between tiles."""
-    with jaxplay.math_mode("fast", "8bit"):
+    with at_any_size():
         kernels = kernels_of(function, *(shaped(*each) for each in shapes))
     assert any("Float8E4M3" in kernel.source() for kernel in kernels)
     for kernel in kernels:
