@@ -67,7 +67,11 @@ def in_parts(root: Node) -> Node:
 
 
 def shares(root: Node) -> dict[Node, float]:
-    """For each node, the share of a thread's 32 columns for which it must be computed anew."""
+    """Estimates how often a kernel computes each node of a mod, as a fraction of once a score.
+
+    A thread holds 32 columns of scores. A node such as `key // 128` has the same value in many of
+    them, and is computed once for each distinct value.
+    """
     fields = dict.fromkeys(_PARTS, range(31))  # The nodes that are a run of a position's bits.
     bits: dict[Node, frozenset[int]] = {}
     for node in in_order(root):
