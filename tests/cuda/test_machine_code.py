@@ -11,7 +11,7 @@ import pytest
 
 import jaxplay
 from jaxplay._cuda import compile, device
-from jaxplay._ops.conv.backends.implicit_gemm import tiles
+from jaxplay._ops.conv.backends.implicit_gemm import filter_tiles, tiles
 from jaxplay.backends import cuda
 from tests.ops.attention import derivatives
 from tests.ops.attention.mods.sample_mods import NEGATED_EXTREMES
@@ -163,10 +163,13 @@ def test_efficient_attention_compiles_for_other_chips(capability):
 @pytest.mark.slow
 def test_conv_kernels_have_no_spills_or_serialised_products():
     kernels = set()
-    for index, shape in enumerate(tiles.FILTER_SHAPES):
+    for index, shape in enumerate(filter_tiles.FILTER_SHAPES):
         gemm = tiles.GEMM_SHAPES[index % len(tiles.GEMM_SHAPES)]
         rank, stride = 3 - index % 3, 2 - index // len(tiles.GEMM_SHAPES)
-        with mock.patch.multiple(tiles, GEMM_SHAPES=[gemm], FILTER_SHAPES=[shape]):
+        with (
+            mock.patch.object(tiles, "GEMM_SHAPES", [gemm]),
+            mock.patch.object(filter_tiles, "FILTER_SHAPES", [shape]),
+        ):
             step = training(
                 functools.partial(jaxplay.conv, stride=stride, implementation="implicit_gemm")
             )

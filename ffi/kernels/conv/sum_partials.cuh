@@ -1,12 +1,12 @@
 // Adds float32 partial sums in a fixed order, so that the result repeats bit for bit.
 #pragma once
 
-#include "common/packed_vector.cuh"
+#include "conv/epilogue.cuh"
 
 // `ways` threads share four neighbouring values, and take the splits in turn.
 template <class Config>
 struct SumPartials {
-  using Element = typename Config::Element;
+  using Element = typename Config::Result;
   using Four = Vector<float, 4>;
   static constexpr int kThreads = 256, kWays = Config::ways, kFours = kThreads / kWays;
 
@@ -15,7 +15,8 @@ struct SumPartials {
     Global<Element> total;
     i64 values;
     i64 split_stride;  // A multiple of 4.
-    int splits;
+    int splits, channels;
+    Epilogue<Config> epilogue;
   };
 
   struct Storage {
@@ -41,7 +42,11 @@ struct SumPartials {
     if (way > 0) return;
 
     UNROLL for (int i = 1; i < kWays; ++i) add(sum, shared.sums[i][four].load());
-    if (first + 4 <= arguments.values) {
+    if (const auto& epilogue = arguments.epilogue; !epilogue.is_identity()) {
+      if (first >= arguments.values) return;
+      epilogue.finish(epilogue.template for_channels<4>(u32(first) % arguments.channels), sum.at,
+                      epilogue.template load_side<4>(first), arguments.total, first);
+    } else if (first + 4 <= arguments.values) {
       arguments.total.store(first, PackedVector<Element, 4>::rounding(sum.at));
     } else {
       UNROLL for (int i = 0; i < 3; ++i) {

@@ -30,6 +30,26 @@ class WindowAxis:
         """The last window's corner, counted from the array's last element."""
         return self.corner + (self.positions - 1) * self.stride - (self.size - 1)
 
+    def windows_inside(self, tap: int) -> int:
+        """The number of windows in which this tap reads the array, and not its padding."""
+        start = self.corner + tap * self.dilation
+        first, end = (ceil_div(edge - start, self.stride) for edge in (0, self.size))
+        return max(min(end, self.positions) - max(first, 0), 0)
+
+    def without_idle_taps(self) -> "WindowAxis":
+        """Leaves out the taps at either end that read only padding, but keeps at least one."""
+        last_corner = self.corner + (self.positions - 1) * self.stride
+        first = max(ceil_div(-last_corner, self.dilation), 0)
+        end = min(ceil_div(self.size - self.corner, self.dilation), self.taps)
+        if first >= end:
+            return self
+        return dataclasses.replace(
+            self,
+            taps=end - first,
+            corner=self.corner + first * self.dilation,
+            first_tap=self.first_tap + first * self.tap_step,
+        )
+
 
 Windows = tuple[WindowAxis, ...]
 

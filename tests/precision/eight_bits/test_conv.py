@@ -93,6 +93,14 @@ def test_channels_and_examples_of_different_sizes(platform, kind):
 
 
 @platforms
+@pytest.mark.parametrize("background", [0, 1e-4])
+def test_large_pixels_that_the_sample_misses(platform, background):
+    x, w = normal([(2, 24, 24, 144), (3, 3, 144, 80)], np.float32)
+    x[1].reshape(-1, 3, 144)[:, 0] *= background  # Every third pixel is sampled.
+    check(platform, same, x.astype(jnp.bfloat16), w.astype(jnp.bfloat16))
+
+
+@platforms
 def test_a_long_sum_of_one_sign_loses_nothing(platform):
     x, w = (abs(each) for each in normal([(1, 4, 4, 2048), (3, 3, 2048, 80)], jnp.bfloat16))
     with on(platform):

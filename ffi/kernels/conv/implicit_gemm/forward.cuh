@@ -7,6 +7,9 @@
 // Or the taps share a patch of the input: see patches.cuh. Pixels are then numbered box by box, and
 // those past the array's edges count too.
 //
+// Too few tiles to fill the GPU are split by input channels. Each split then stores float32 partial
+// sums, and SumPartials adds them.
+//
 // FP8 operands come with a scale for each image and each output channel.
 #pragma once
 
@@ -51,6 +54,9 @@ struct ImplicitGemm {
     int image_pixels;
     Global<float> image_scales, channel_scales;  // Only with FP8 operands.
     PatchShape patch;
+    FastDivmod split_tiles;
+    int split_inputs, split_stride;  // A split's channels, and its results.
+    int outer_size;                  // Of the input.
   };
 
   using InputTile = Tile<kPatches ? Config::patch_rows : kPixels, kPanel>;
@@ -70,7 +76,26 @@ struct ImplicitGemm {
     int channel_tile, first_pixel;
     bool is_first;      // It is the block's first tile.
     Runs::Place place;  // Only with a channel pass.
+    int split;
   };
+
+  // The channels of its group that a tile sums over.
+  static DEVICE Range inputs_of(const Arguments& arguments, const Work& work) {
+    if constexpr (!Config::split) return {0, arguments.group_inputs};
+    const int first = work.split * arguments.split_inputs;
+    return {first, imin(first + arguments.split_inputs, arguments.group_inputs)};
+  }
+
+  // Of `all` its taps, or its planes of taps, those that it sums over.
+  static DEVICE Range taps_of(const Arguments& arguments, const Work& work, int all) {
+    if constexpr (!Config::skips_taps) return {0, all};
+    const auto& windows = arguments.windows;
+    const int first = kPatches ? work.first_pixel / kPixels : work.first_pixel;
+    const int last = kPatches ? first : first + kPixels - 1;
+    const Range outer = windows.outer_taps_inside(first, last, arguments.outer_size);
+    const int inner = windows.axes[kRank - 1].taps.quotient(all);
+    return {outer.begin * inner, outer.end * inner};
+  }
 
   // Calls visit(work) for each of the block's tiles. They count from the array's end. XLA's kernels
   // run from its start, so the L2 cache holds the end of what they wrote, and they find there the
@@ -90,10 +115,11 @@ struct ImplicitGemm {
       }
     } else {
       for (int tile = block_index(); tile < arguments.tiles; tile += block_count()) {
-        int pixel_tile = tile;
+        int split = tile;
+        int pixel_tile = Config::split ? arguments.split_tiles.divmod(split) : tile;
         const int channel_tile = arguments.channel_tiles.divmod(pixel_tile);
         const int first_pixel = ((arguments.pixels - 1) / kPixels - pixel_tile) * kPixels;
-        visit({channel_tile, first_pixel, tile == block_index()});
+        visit({channel_tile, first_pixel, tile == block_index(), {}, split});
       }
     }
   }
@@ -111,10 +137,12 @@ struct ImplicitGemm {
       const int bytes = !kPatches * InputTile::kBytes + with_filter * FilterTile::kBytes;
 
       // Taps run fastest, so that they find each other's pixels in the L2 cache.
+      const Range inputs = inputs_of(arguments, work),
+                  taps = taps_of(arguments, work, arguments.taps);
       int step = 0;
-      NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
+      NO_UNROLL for (int channel = inputs.begin; channel < inputs.end; channel += kDepth) {
         const int input = group * arguments.group_inputs + channel;
-        NO_UNROLL for (int index = 0; index < arguments.taps; ++index, ++step, state.advance()) {
+        NO_UNROLL for (int index = taps.begin; index < taps.end; ++index, ++step, state.advance()) {
           if (!fills_stage<kGatherMode>(warp, state.stage())) continue;
           const auto tap = windows.tap(index);
           const int filter_tap = arguments.filter_taps.of(index, windows, &Axis::taps);
@@ -149,8 +177,11 @@ struct ImplicitGemm {
     if (thread > 0 && !loader.kNeedsWarps) return;
     for_tiles(arguments, [&](const Work& work) {
       const int first = arguments.group_tiles.quotient(work.channel_tile) * arguments.group_inputs;
-      NO_UNROLL for (int channel = 0; channel < arguments.group_inputs; channel += kDepth) {
-        loader.load(work.first_pixel / kPixels, first + channel);
+      const Range inputs = inputs_of(arguments, work);
+      const Range planes =
+          taps_of(arguments, work, kRank > 2 ? arguments.windows.axes[kRank - 1].taps.value : 1);
+      NO_UNROLL for (int channel = inputs.begin; channel < inputs.end; channel += kDepth) {
+        loader.load(work.first_pixel / kPixels, first + channel, planes);
       }
     });
   }
@@ -158,7 +189,6 @@ struct ImplicitGemm {
   // For each tile: Y = sum over taps and channels of X W, then the epilogue and the stores.
   static DEVICE void consume(const Arguments& arguments, Storage& shared, int warp) {
     const int first_row = warp / 4 * kBlocks * 64;
-    const int steps = arguments.taps * ceil_div(arguments.group_inputs, kDepth);
     auto& staging = shared.staging[warp];
     PatchReader<Config, InputTile> patches = {arguments.windows, arguments.patch, shared.inputs,
                                               shared.patch_barriers.pipeline};
@@ -186,6 +216,8 @@ struct ImplicitGemm {
       // from it.
       const int channel =
           (Config::has_pass ? uniform(work.channel_tile) : work.channel_tile) * kChannels;
+      const int steps = taps_of(arguments, work, arguments.taps).size() *
+                        ceil_div(inputs_of(arguments, work).size(), kDepth);
       const int first_pixel = work.first_pixel + first_row + warp % 4 * 16;
       auto pixel_of = [&](int block, int row) {
         const int pixel = first_pixel + 64 * block + row;
@@ -208,7 +240,8 @@ struct ImplicitGemm {
           const auto& sums = mainloop.sums[i];
           auto own_start = [&](int row) { return row_start(i, row); };
           if constexpr (is_same<Result, float>) {
-            store_float32(output, sums, own_start, arguments.outputs - channel);
+            const i64 skipped = Config::split ? i64(work.split) * arguments.split_stride : 0;
+            store_float32(output, skipped, sums, own_start, arguments.outputs - channel);
           } else if constexpr (Config::scattered) {
             scatter(output, staging.panels[0], sums, own_start, arguments.outputs - channel);
           } else {
@@ -285,11 +318,11 @@ struct ImplicitGemm {
   // These two store up to `width` columns of each row whose `row_start` is not negative.
 
   template <class RowStart>
-  static DEVICE void store_float32(Global<float> output, const Fragment<kChannels>& sums,
-                                   RowStart row_start, int width) {
+  static DEVICE void store_float32(Global<float> output, i64 skipped,
+                                   const Fragment<kChannels>& sums, RowStart row_start, int width) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const i64 start = row_start(sums.row(half));
-      if (start >= 0) sums.store_row(half, output, start, width);
+      if (start >= 0) sums.store_row(half, output, skipped + start, width);
     }
   }
 

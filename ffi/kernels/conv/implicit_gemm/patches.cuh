@@ -78,10 +78,11 @@ class PatchLoader {
   PipelineState<kPatchStages> state;
 
   // Loads a tile's patches of the panel of channels from `channel` on: one for each plane of taps.
-  DEVICE void load(int tile, int channel) {
+  DEVICE void load(int tile, int channel, Range planes) {
     Pixel corner = windows.corner(tile);
     const Axis& depth = windows.axes[kRank - 1];
-    NO_UNROLL for (int plane = 0; plane < (kRank > 2 ? depth.taps.value : 1); ++plane) {
+    if constexpr (kRank > 2) corner.at[2] += planes.begin * depth.dilation;
+    NO_UNROLL for (int plane = planes.begin; plane < planes.end; ++plane) {
       const Patch& patch = patches[state.stage()];
       const u32 barrier = Config::has_prologue ? shared_address(barriers.landed + state.stage())
                                                : barriers.pipeline.full_barrier(state);

@@ -10,6 +10,12 @@ struct Axis {
   int stride, dilation;
 };
 
+struct Range {
+  int begin, end;
+
+  DEVICE int size() const { return end - begin; }
+};
+
 template <int RANK>
 struct Windows {
   Axis axes[RANK];
@@ -39,6 +45,18 @@ struct Windows {
       result.offset[i] = axes[i].taps.divmod(index) * axes[i].dilation;
     }
     return result;
+  }
+
+  // The taps of the outermost axis, which has this `size`, at which the pixels from `first` to
+  // `last` read more than padding. There is at least one.
+  DEVICE Range outer_taps_inside(int first, int last, int size) const {
+    const Axis& axis = axes[RANK - 1];
+    const int taps = axis.taps.value;
+    const Corner low = corner(first), high = corner(last);
+    if (low.image != high.image) return {0, taps};
+    const int begin = imin(ceil_div(imax(-high.at[RANK - 1], 0), axis.dilation), taps - 1);
+    const int end = imin(ceil_div(imax(size - low.at[RANK - 1], 0), axis.dilation), taps);
+    return {begin, imax(end, begin + 1)};
   }
 };
 

@@ -61,7 +61,10 @@ class EpilogueConfig:
     parameters: int = 0
 
 
-NO_ARGUMENTS: Struct = {"bias": None, "parameters": [None], "side": None, "preactivation": None}
+def omitted(dtype: np.dtype) -> tuple[EpilogueConfig, Struct]:
+    """The configuration and the arguments of a kernel that only rounds its sums to this type."""
+    arguments: Struct = {"bias": None, "parameters": [None], "side": None, "preactivation": None}
+    return EpilogueConfig(dtype, dtype), arguments
 
 
 class Epilogue:

@@ -1,4 +1,4 @@
-"""Adds up the partial sums of a filter gradient, in a fixed order."""
+"""Adds up the partial sums of a product whose sums were split among blocks, in a fixed order."""
 
 import dataclasses
 import math
@@ -9,13 +9,14 @@ from jaxplay._base.integers import ceil_div, round_up
 from jaxplay._cuda.arguments import Buffer, Struct
 from jaxplay._cuda.kernel import Kernel
 from jaxplay._cuda.plan import LaunchPlan
+from jaxplay._ops.conv.backends import epilogue
 
 _THREADS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class _Config:
-    Element: np.dtype
+    epilogue: epilogue.EpilogueConfig
     ways: int  # The number of threads that share the partial sums of one value.
 
 
@@ -23,10 +24,14 @@ def scratch(plan: LaunchPlan, splits: int, total: Buffer) -> Buffer:
     return plan.result((splits, round_up(math.prod(total.shape), 4)), np.float32)
 
 
-def add(plan: LaunchPlan, partials: Buffer, total: Buffer) -> None:
+def add(
+    plan: LaunchPlan, partials: Buffer, total: Buffer, added: epilogue.Epilogue | None = None
+) -> None:
+    """Plans the launch. An epilogue needs channels last, and a multiple of four of them."""
     splits, stride = partials.shape
     ways = 32 if splits >= 128 else 4 if splits >= 8 else 1
-    config = _Config(total.dtype, ways)
+    fused, of_epilogue = (added.config, added.arguments) if added else epilogue.omitted(total.dtype)
+    config = _Config(fused, ways)
     kernel = Kernel(
         "jaxplay_conv_sum_partials",
         "conv/sum_partials.cuh",
@@ -41,5 +46,7 @@ def add(plan: LaunchPlan, partials: Buffer, total: Buffer) -> None:
         "values": np.int64(math.prod(total.shape)),
         "split_stride": np.int64(stride),
         "splits": splits,
+        "channels": total.shape[-1],
+        "epilogue": of_epilogue,
     }
     plan.launch(kernel, ceil_div(stride // 4, _THREADS // ways), arguments)

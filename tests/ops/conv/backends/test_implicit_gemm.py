@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxplay
 from jaxplay._cuda import device
-from jaxplay._ops.conv.backends.implicit_gemm import tiles
+from jaxplay._ops.conv.backends.implicit_gemm import filter_tiles, tiles
 from tests.ops.conv.oracle import check_contract, check_epilogue
 from tests.support.helpers import (
     assert_close,
@@ -29,13 +29,16 @@ pytestmark = pytest.mark.kernel
 # (spatial axes, shape of the forward's and the input gradient's tiles, of the filter gradient's)
 VARIANTS = [
     (1 + i % 3, tiles.GEMM_SHAPES[i % len(tiles.GEMM_SHAPES)], shape)
-    for i, shape in enumerate(tiles.FILTER_SHAPES)
+    for i, shape in enumerate(filter_tiles.FILTER_SHAPES)
 ]
 
 
 @contextlib.contextmanager
 def only_tiles(gemm, filter):
-    with mock.patch.multiple(tiles, GEMM_SHAPES=[gemm], FILTER_SHAPES=[filter]):
+    with (
+        mock.patch.object(tiles, "GEMM_SHAPES", [gemm]),
+        mock.patch.object(filter_tiles, "FILTER_SHAPES", [filter]),
+    ):
         yield
 
 
@@ -104,7 +107,7 @@ def test_a_filter_that_stays_in_shared_memory(dtype, w, geometry):
     groups, stride = geometry.get("groups", 1), geometry.get("stride", 1)
     x = (device.current_device().multiprocessors + 1, 401 * stride, w[1] * groups)
     with (
-        only_tiles(tiles.GemmShape(1, 64), tiles.FILTER_SHAPES[-1]),
+        only_tiles(tiles.GemmShape(1, 64), filter_tiles.FILTER_SHAPES[-1]),
         mock.patch.object(tiles, "_HELD_SHARE", 0),
     ):
         convolve = functools.partial(

@@ -37,11 +37,11 @@ def only_patches():
     """Small layers would take other tiles."""
     offered = []
 
-    def cycles(_, own):
+    def cycles(_, own, *counts):
         offered.append(own.patch_rows)
-        return own.patch_rows == 0, own.blocks != 2, own.channels != 64
+        return 4 * (own.patch_rows == 0) + 2 * (own.blocks != 2) + (own.channels != 64)
 
-    with patched(tiles._Gemm, "cycles", cycles):
+    with patched(tiles._Gemm, "_cycles", cycles):
         yield
     assert any(offered)
 

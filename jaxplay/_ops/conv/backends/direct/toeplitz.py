@@ -78,10 +78,7 @@ def product(target: str, problem: Problem, policy: Policy, x: Operands) -> list[
         output = (
             partials.scratch(plan, splits, *wanted_results) if splits > 1 else wanted_results[0]
         )
-        finish, finish_arguments = (
-            epilogue.EpilogueConfig(output.dtype, output.dtype),
-            epilogue.NO_ARGUMENTS,
-        )
+        finish, finish_arguments = epilogue.omitted(output.dtype)
     else:
         own = epilogue.Epilogue(plan, problem, x, CHANNELS_FIRST)
         wanted_results, output, finish, finish_arguments = (

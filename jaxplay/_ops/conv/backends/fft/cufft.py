@@ -18,7 +18,7 @@ from jaxplay._cuda.device import Device
 from jaxplay._cuda.extension import register_target
 from jaxplay._cuda.kernel import Kernel
 from jaxplay._cuda.plan import LaunchPlan
-from jaxplay._ops.conv.backends.epilogue import NO_ARGUMENTS, Epilogue, EpilogueConfig
+from jaxplay._ops.conv.backends.epilogue import Epilogue, EpilogueConfig, omitted
 from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import Axis, Problem, Role
 
@@ -123,7 +123,9 @@ def _copy(
     length = _TILE_VALUES // tile_channels
     channel_tiles = ceil_div(channels, tile_channels)
     tiles = ceil_div(places if into_frames else pixels, length)
-    config = epilogue.config if epilogue else EpilogueConfig(array.dtype, array.dtype)
+    config, of_epilogue = (
+        (epilogue.config, epilogue.arguments) if epilogue else omitted(array.dtype)
+    )
     kernel = Kernel(
         f"jaxplay_fft_conv_{'into' if into_frames else 'from'}_frames",
         "conv/fft/frames.cuh",
@@ -135,7 +137,7 @@ def _copy(
     arguments: Struct = {
         "array": array,
         "frames": frames,
-        "epilogue": epilogue.arguments if epilogue else NO_ARGUMENTS,
+        "epilogue": of_epilogue,
         "axes": _frame_axes(problem, role),
         "channel_tiles": fast_divmod(channel_tiles),
         "tiles": fast_divmod(tiles),

@@ -58,13 +58,15 @@ def runs_pass(problem: Problem, policy: Policy) -> bool:
         return False
     if ceil_div(problem.shape(problem.role)[-1], PANEL) > policy.device.multiprocessors:
         return False  # A block keeps to one tile of channels.
+    if tiling.gains_by_splitting_before_pass(policy.device, problem):
+        return False
     if not problem.channel_pass.per_image or problem.batch == 1:
         return True
-    tiles = tiling.gemm_tiles(policy.device, problem)
+    tiles = tiling.choose(policy.device, problem).tiles
     return all(
         pixels >= _LEAST_IMAGE_PIXELS
         and round_up(pixels, tiles.pixels) <= _MOST_IMAGE_PADDING * pixels
-        for pixels in (tiles.pixels_of(1, windows) for windows in windows_of(problem))
+        for pixels in (tiles.pixels_of(1, windows) for windows in im2col.launches(problem))
     )
 
 
@@ -78,7 +80,7 @@ def runs_prologue(problem: Problem, policy: Policy) -> bool:
     # The prologue reads its input before any cast, and no padded copy of it.
     if problem.under(policy) != problem or _with_whole_rows(problem, narrowest=2) != problem:
         return False
-    return tiling.gemm_tiles(policy.device, problem).patch_rows > 0
+    return tiling.choose(policy.device, problem).tiles.patch_rows > 0
 
 
 def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
@@ -90,7 +92,7 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
         # The pass adds it more cheaply, and then has the staging buffer to itself.
         x = x.replace(residual=None, skip=x["residual"])
     padded = _with_whole_rows(problem, min(each.dtype.itemsize for each in x.values()))
-    plan, symbol, sums = LaunchPlan(policy.device), _TARGETS[problem.role], []
+    plan, symbol = LaunchPlan(policy.device), _TARGETS[problem.role]
     arrays = {
         role: _resize_channels(x[role.operand], role, problem, padded)
         for role in problem.role.others()
@@ -100,8 +102,7 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
         arrays[Role.FILTER] = swap_channels(arrays[Role.FILTER], problem.groups)
     factors = {role: plan.operand(array) for role, array in arrays.items()}
     if problem.role == Role.FILTER:
-        results = [plan.result(padded.shape(problem.role), problem.result_dtype)]
-        filter_gradient.plan_launches(plan, symbol, padded, *factors.values(), *results)
+        results = [filter_gradient.run(plan, symbol, padded, *factors.values())]
     else:
         data = factors[Role.OUTPUT if problem.role == Role.INPUT else Role.INPUT]
         wide = jax.tree.map(
@@ -110,11 +111,8 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
         added = epilogue.Epilogue(plan, padded, wide.replace(**x.of_pass))
         forward.plan_launches(plan, symbol, padded, data, factors[Role.FILTER], added, by_image)
         added.channel_pass.add_totals()
-        results, sums = added.results, added.channel_pass.sums
-    return [
-        _resize_channels(array, problem.role, padded, problem)
-        for array in plan.call(symbol, *results, *sums)
-    ]
+        results = plan.call(symbol, *added.results, *added.channel_pass.sums)
+    return [_resize_channels(array, problem.role, padded, problem) for array in results]
 
 
 def _with_whole_rows(problem: Problem, narrowest: int) -> Problem:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._base.integers import ceil_div
@@ -9,10 +11,9 @@ from jaxplay._cuda.arguments import Buffer, Struct, fast_divmod
 from jaxplay._cuda.kernel import Kernel
 from jaxplay._cuda.plan import LaunchPlan
 from jaxplay._ops.conv.backends import padding, partials
-from jaxplay._ops.conv.backends.implicit_gemm import im2col, maps
-from jaxplay._ops.conv.backends.implicit_gemm import tiles as tiling
+from jaxplay._ops.conv.backends.implicit_gemm import filter_tiles, im2col, maps
+from jaxplay._ops.conv.backends.implicit_gemm.tiles import panel_channels
 from jaxplay._ops.conv.spec import Problem
-from jaxplay._ops.conv.windows import windows_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +22,19 @@ class FilterGradientConfig:
     Sum: np.dtype
     rank: int
     padding_mode: int
-    tiles: tiling.FilterTiles
+    tiles: filter_tiles.FilterTiles
 
 
-def plan_launches(
-    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer, result: Buffer
-) -> None:
-    (windows,) = windows_of(problem)
+def run(
+    plan: LaunchPlan, symbol: str, problem: Problem, data: Buffer, gradient: Buffer
+) -> jax.Array:
+    """Plans the launches and calls them. A tap that reads only padding has a gradient of zero."""
+    (windows,) = im2col.launches(problem)
+    shape = (*(window.taps for window in windows), problem.group_inputs, problem.outputs)
+    result = plan.result(shape, problem.result_dtype)
     pixels, taps = im2col.pixels(problem.batch, windows), im2col.taps(windows)
-    tap_blocks = ceil_div(problem.group_inputs, tiling.panel_channels(data.dtype.itemsize))
-    tiles, splits = tiling.filter_tiles(plan.device, problem, pixels, taps * tap_blocks)
+    tap_blocks = ceil_div(problem.group_inputs, panel_channels(data.dtype.itemsize))
+    tiles, splits, _ = filter_tiles.choose(plan.device, problem)
     steps = ceil_div(pixels, tiles.pixels)
     splits = ceil_div(steps, ceil_div(steps, splits))  # Take the fewest splits that finish as soon.
     row_tiles = ceil_div(taps * tap_blocks, tiles.warpgroups * tiles.blocks)
@@ -68,3 +72,7 @@ def plan_launches(
     plan.launch(kernel, min(count, plan.device.multiprocessors), arguments)
     if splits > 1:
         partials.add(plan, sums, result)
+    idle = [
+        (x.first_tap, axis.taps - x.first_tap - x.taps) for x, axis in zip(windows, problem.axes)
+    ]
+    return jnp.pad(plan.call(symbol, result)[0], [*idle, (0, 0), (0, 0)])

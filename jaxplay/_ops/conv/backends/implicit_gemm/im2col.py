@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxplay._base.reasons import Reason
 from jaxplay._cuda.arguments import Buffer, Struct, TensorMap, fast_divmod
 from jaxplay._ops.conv.spec import Problem
-from jaxplay._ops.conv.windows import Windows, forward, phases
+from jaxplay._ops.conv.windows import Windows, forward, phases, windows_of
 
 # The width of a corner or a tap offset in a tensor map, by the number of spatial axes.
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
@@ -32,6 +32,13 @@ def why_not_im2col(problem: Problem) -> list[Reason]:
                 f"in {rank}-D, TMA keeps windows within {limit} of the array's edges."
             )
     return list(map(Reason, reasons))
+
+
+def launches(problem: Problem) -> list[Windows]:
+    """The windows of each launch, without the taps that would only multiply padded zeros."""
+    if problem.padding_mode != "zeros":
+        return windows_of(problem)
+    return [tuple(axis.without_idle_taps() for axis in each) for each in windows_of(problem)]
 
 
 def pixels(batch: int, windows: Windows) -> int:

@@ -1,7 +1,6 @@
 """Dense convolutions in FP8: when they gain, and their operands with scales.
 
-XLA quantises the operands, in the same pass as any elementwise work that gives them. Behind a norm,
-a kernel does that for the input.
+XLA quantises the filter, and a kernel the input, in the same pass as any norm before it.
 """
 
 import dataclasses
@@ -25,10 +24,12 @@ from jaxplay._precision import float8
 
 # The multiply-adds in a second on an H100, by the bytes of an operand.
 _RATES = {2: 380e12, 1: 590e12}
-_LAUNCHES = 3  # For the filter. The input takes two more, unless its bound is known.
+_LAUNCHES = 3  # For the filter. The input takes three more, unless its bound is known.
 # In FP8, the 64 channels of ResNet-50's first stage move its logits four times as far as any other.
 _LEAST_CHANNELS = 128
 _MOST_STEPS = 256  # A longer sum would lose accuracy in the mainloop's bfloat16 totals.
+# An input with no bound gets this much more room than some of its pixels need.
+_SAMPLED_PIXELS, _HEADROOM = 256, 8
 
 
 def why_not(problem: Problem, policy: Policy) -> str | None:
@@ -68,11 +69,10 @@ def _is_faster(problem: Problem) -> bool:
         return max(products / _RATES[width], moved / eight_bits.BYTES_PER_SECOND)
 
     size, is_bounded = problem.dtype.itemsize, "input_bound" in problem.features
-    # The input is read for any scales, read again and written. float32 would need a cast anyway,
-    # but a norm would not need a pass: 16-bit products can apply it as they load.
-    of_input = 3 * (size == 2) + (0 if is_bounded else 3 if size == 4 else 2)
-    moved = inputs * of_input + weights * (3 * size + 1)
-    return eight_bits.repays(seconds(2) - seconds(1), moved, _LAUNCHES + 2 * (not is_bounded))
+    # The input is read and written. float32 would need a cast anyway, but a norm would not need a
+    # pass: 16-bit products can apply it as they load.
+    moved = inputs * 3 * (size == 2) + weights * (3 * size + 1)
+    return eight_bits.repays(seconds(2) - seconds(1), moved, _LAUNCHES + 3 * (not is_bounded))
 
 
 def operands(problem: Problem, x: Operands, device: Device | None = None) -> Operands:
@@ -88,15 +88,12 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
     peaks = float8.largest(filter, taps)
     of_outputs = float8.scale_for(peaks.max(inputs, keepdims=True))
     filter, of_inputs = float8.quantised(filter * (1 / of_outputs), [outputs], peaks / of_outputs)
-    of_inputs = of_inputs.reshape(*[1] * (data.ndim - 1), -1)
-    bound = None
-    if "input_bound" in x:
-        bound = jnp.expand_dims(x["input_bound"], range(1, data.ndim - 1)) * of_inputs
-    data, of_images = float8.quantised(data * of_inputs, range(1, data.ndim), bound)
-    if device is not None and problem.prologue is not None and bound is not None:
-        data = quantise_input.run(
-            device, problem, x, (of_inputs / of_images).reshape(len(data), -1)
-        )
+    of_inputs = of_inputs.ravel()
+    of_images = float8.scale_for(float8.largest(_bound(data, x) * of_inputs[None, None], (1, 2)))
+    if device is not None:
+        data, of_images = quantise_input.run(device, problem, x, of_inputs, of_images)
+    else:
+        data, of_images = _quantised_in_jnp(data, x, of_inputs, of_images)
     return applied.replace(
         input=data,
         filter=filter,
@@ -104,6 +101,24 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
         input_scale=of_images.ravel(),
         filter_scale=of_outputs.ravel(),
     )
+
+
+def _bound(data: jax.Array, x: Operands) -> jax.Array:
+    """Magnitudes (image, any, channel) that bound the input, or else a guess from some pixels."""
+    if "input_bound" in x:
+        return x["input_bound"][:, None]
+    pixels = data.reshape(len(data), -1, data.shape[-1])
+    return _HEADROOM * pixels[:, :: pixels.shape[1] // _SAMPLED_PIXELS | 1]
+
+
+def _quantised_in_jnp(
+    data: jax.Array, x: Operands, factors: jax.Array, scales: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """What `quantise_input.run` returns, on other platforms."""
+    scaled = data.reshape(len(data), -1, data.shape[-1]) * factors[None, None]
+    if "input_bound" not in x:
+        scales = jnp.maximum(scales, float8.scale_for(float8.largest(scaled, (1, 2))))
+    return (scaled * (1 / scales)).astype(float8.E4M3).reshape(data.shape), scales
 
 
 def in_fp8(problem: Problem) -> Problem:

@@ -1,4 +1,4 @@
-"""Picks implicit GEMM's tiles: the candidate with the fewest cycles under a small cost model."""
+"""Picks the tiles of a forward or an input gradient: the cheapest in a small cost model."""
 
 import dataclasses
 import functools
@@ -10,23 +10,17 @@ from jaxplay._cuda.device import Device
 from jaxplay._ops.conv.backends import epilogue
 from jaxplay._ops.conv.backends.implicit_gemm import im2col, patches
 from jaxplay._ops.conv.spec import Problem, Role
-from jaxplay._ops.conv.windows import Windows, windows_of
+from jaxplay._ops.conv.windows import Windows, writes_every_pixel
 
 PANEL = 64
-_PANEL_ROW_BYTES = 128
+PANEL_ROW_BYTES = 128
 # The staging buffer has one panel for each of eight warps.
-_STAGING_PANEL_BYTES = 8 * 16 * _PANEL_ROW_BYTES
-_BARRIER_BYTES = 1024
-_MAX_STAGES, _PATCH_STAGES = 8, 2
+_STAGING_PANEL_BYTES = 8 * 16 * PANEL_ROW_BYTES
+BARRIER_BYTES = 1024
+MAX_STAGES, _PATCH_STAGES = 8, 2
 
 
 class GemmShape(NamedTuple):
-    blocks: int
-    channels: int
-
-
-class FilterShape(NamedTuple):
-    warpgroups: int
     blocks: int
     channels: int
 
@@ -41,25 +35,10 @@ GEMM_SHAPES = [
     GemmShape(blocks=2, channels=64),
     GemmShape(blocks=1, channels=64),
 ]
-FILTER_SHAPES = [
-    FilterShape(warpgroups=2, blocks=1, channels=256),
-    FilterShape(warpgroups=2, blocks=2, channels=128),
-    FilterShape(warpgroups=3, blocks=2, channels=128),
-    FilterShape(warpgroups=2, blocks=1, channels=320),
-    FilterShape(warpgroups=3, blocks=1, channels=192),
-    FilterShape(warpgroups=3, blocks=1, channels=128),
-    FilterShape(warpgroups=2, blocks=1, channels=128),
-    FilterShape(warpgroups=3, blocks=3, channels=64),
-    FilterShape(warpgroups=2, blocks=2, channels=64),
-    FilterShape(warpgroups=2, blocks=1, channels=64),
-]
-TF32_FILTER_SHAPES = [FilterShape(warpgroups=2, blocks=4, channels=n) for n in (128, 64)]
-
 # The cost model's rates, for one multiprocessor and one cycle.
 _MULTIPLY_ADDS = 2048
 _LOADED_BYTES = 64
-_FILTER_LOADED_BYTES = 50
-_STORED_BYTES = 16
+STORED_BYTES = 16
 _MEMORY_BYTES = 17
 _PASS_RESULTS = 8  # The results that go through a channel pass.
 _LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
@@ -77,6 +56,8 @@ _LONG_SUM_STEPS, _LONG_SUM_LOADED_BYTES = 24, 56
 # Holding the filter pays once a block has several tiles, even where the loads would have kept up.
 _HELD_ROUNDS = 4
 _HELD_SHARE = 0.95
+
+_LEAST_IDLE_SHARE = 0.03  # Skipping fewer steps is not worth a variant of the kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,22 +86,8 @@ class GemmTiles:
         return self.pixels * im2col.pixels(batch, patches.Patches(windows, self.pixels).of_boxes)
 
 
-@dataclasses.dataclass(frozen=True)
-class FilterTiles:
-    """The tiles of the filter gradient.
-
-    Each warpgroup takes `blocks` pairs of a tap and a panel.
-    """
-
-    warpgroups: int
-    blocks: int
-    channels: int
-    pixels: int
-    stages: int
-
-
 def panel_channels(element_bytes: int) -> int:
-    return _PANEL_ROW_BYTES // element_bytes
+    return PANEL_ROW_BYTES // element_bytes
 
 
 def padded_products(read: int, written: int, element_bytes: int) -> int:
@@ -128,7 +95,7 @@ def padded_products(read: int, written: int, element_bytes: int) -> int:
     return round_up(read, panel_channels(element_bytes)) * round_up(written, PANEL)
 
 
-def _step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
+def step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
     return depth * max(rows * columns / _MULTIPLY_ADDS, loading)
 
 
@@ -144,18 +111,18 @@ def gemm_layout(
 
     A held filter takes what is left, so that filters of different depths share a kernel.
     """
-    step_bytes = shape.channels * _PANEL_ROW_BYTES
-    room = device.shared_bytes - _BARRIER_BYTES - held_steps * step_bytes
-    room -= _PATCH_STAGES * patch_rows * _PANEL_ROW_BYTES
+    step_bytes = shape.channels * PANEL_ROW_BYTES
+    room = device.shared_bytes - BARRIER_BYTES - held_steps * step_bytes
+    room -= _PATCH_STAGES * patch_rows * PANEL_ROW_BYTES
     stage_rows = (0 if patch_rows else 2 * shape.blocks * 64) + (
         0 if held_steps else shape.channels
     )
-    stage_bytes = stage_rows * _PANEL_ROW_BYTES
+    stage_bytes = stage_rows * PANEL_ROW_BYTES
     stages = min(stages, (room - _STAGING_PANEL_BYTES) // stage_bytes)
     whole = shape.blocks * shape.channels // panel_channels(result_bytes)
     panels = min(whole, (room - stages * stage_bytes) // _STAGING_PANEL_BYTES)
     room -= panels * _STAGING_PANEL_BYTES
-    stages = min(_MAX_STAGES, room // stage_bytes)
+    stages = min(MAX_STAGES, room // stage_bytes)
     if held_steps:
         held_steps += (room - stages * stage_bytes) // step_bytes
     return GemmTiles(*shape, stages, panels, held_steps, patch_rows)
@@ -170,16 +137,33 @@ def gemm_blocks(device: Device, tiles: GemmTiles, channel_tiles: int, has_pass: 
     return device.multiprocessors // multiple * multiple
 
 
-def gemm_tiles(device: Device, problem: Problem) -> GemmTiles:
-    """The cheapest tiles for a forward or an input gradient."""
+class Tiling(NamedTuple):
+    tiles: GemmTiles
+    splits: int  # The blocks that share a tile's sum, each with some panels of the channels.
+    skips_taps: bool  # A tile leaves out the outermost taps that lie in the padding.
+    cycles: float
+
+
+def choose(device: Device, problem: Problem) -> Tiling:
     gemm = _Gemm(device, problem)
-    return min(filter(gemm.can_run, gemm.candidates()), key=gemm.cycles)
+    tiles = filter(gemm.can_run, gemm.candidates())
+    every = (gemm.tiling(each, splits) for each in tiles for splits in gemm.splits(each))
+    return min(every, key=lambda each: each.cycles)
+
+
+def gains_by_splitting_before_pass(device: Device, problem: Problem) -> bool:
+    """Whether a split sum repays the launch of a standalone channel pass, which it would need."""
+    alone = choose(device, problem.with_pass(None))
+    return alone.splits > 1 and alone.cycles + _LAUNCH_CYCLES < choose(device, problem).cycles
+
+
+def _panels(problem: Problem) -> int:
+    return ceil_div(problem.group_channels[0], panel_channels(problem.dtype.itemsize))
 
 
 def _steps(problem: Problem) -> int:
     """The steps of a tile, in the launch that has the most."""
-    panels = ceil_div(problem.group_channels[0], panel_channels(problem.dtype.itemsize))
-    return max(map(im2col.taps, windows_of(problem))) * panels
+    return max(map(im2col.taps, im2col.launches(problem))) * _panels(problem)
 
 
 def may_defer_pass(problem: Problem) -> bool:
@@ -195,7 +179,7 @@ class _Gemm:
     """The candidate tiles of a forward or an input gradient, and their cycles."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
-        self.device, self.problem, self.launches = device, problem, windows_of(problem)
+        self.device, self.problem, self.launches = device, problem, im2col.launches(problem)
         self.outputs, self.steps = problem.group_channels[1], _steps(problem)
         self.has_pass, self.defers_pass = problem.channel_pass is not None, may_defer_pass(problem)
         # Only a pass stages float32 results.
@@ -232,7 +216,37 @@ class _Gemm:
         row_bytes = tiles.channels * self.staged_bytes
         return not self.has_pass or row_bytes <= min(512, 256 * tiles.staging_panels)
 
-    def cycles(self, tiles: GemmTiles) -> float:
+    def splits(self, tiles: GemmTiles) -> set[int]:
+        """The ways to split the sum: not at all, or to fill one or two rounds of blocks."""
+        is_whole = len(self.launches) == 1 and writes_every_pixel(self.problem)
+        if self.has_pass or tiles.held_steps or not is_whole:
+            return {1}
+        panels, blocks = _panels(self.problem), self.device.multiprocessors
+        most = (max(rounds * blocks // self._count(tiles), 1) for rounds in (0, 1, 2))
+        return {ceil_div(panels, ceil_div(panels, each)) for each in most}
+
+    def tiling(self, tiles: GemmTiles, splits: int) -> Tiling:
+        rounds, idle = self._rounds(tiles, splits), self._idle_share(tiles)
+        skips_taps = idle >= _LEAST_IDLE_SHARE and rounds > 1  # In one round the longest decides.
+        panels = _panels(self.problem)
+        steps = self.steps * ceil_div(panels, splits) / panels * (1 - idle * skips_taps)
+        cycles = self._cycles(tiles, steps, rounds)
+        if splits > 1:  # The float32 partial sums leave from registers, and a launch adds them.
+            moved = 4 * splits * math.prod(self.problem.shape(self.problem.role))
+            cycles += _LAUNCH_CYCLES + 2 * moved / (_MEMORY_BYTES * self.device.multiprocessors)
+        return Tiling(tiles, splits, skips_taps, cycles)
+
+    def _idle_share(self, tiles: GemmTiles) -> float:
+        """The share of all tiles' steps in which the outermost tap reads only padded zeros."""
+        outer, *inner = self.launches[0]
+        has_planes = len(inner) == 2 or not tiles.patch_rows  # A patch serves a plane's taps.
+        if tiles.held_steps or self.problem.padding_mode != "zeros" or not has_planes:
+            return 0
+        straddled = 0 if tiles.patch_rows else tiles.pixels / im2col.pixels(1, tuple(inner))
+        idle = (outer.positions - outer.windows_inside(tap) for tap in range(outer.taps))
+        return sum(max(each - straddled, 0) for each in idle) / (outer.taps * outer.positions)
+
+    def _cycles(self, tiles: GemmTiles, steps: float, rounds: float) -> float:
         rate = _LOADED_BYTES if self.steps < _LONG_SUM_STEPS else _LONG_SUM_LOADED_BYTES
         filter_rows = 0 if tiles.held_steps else tiles.channels
         before, has_prologue = 0.0, self.problem.prologue is not None
@@ -245,64 +259,27 @@ class _Gemm:
                 moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
                 before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
         columns, loading = max(tiles.channels, _LEAST_COLUMNS), 2 * (rows + filter_rows) / rate
-        step = max(_step_cycles(tiles.pixels, columns, PANEL, loading), least)
+        step = max(step_cycles(tiles.pixels, columns, PANEL, loading), least)
         step *= _HELD_SHARE if tiles.held_steps else 1
 
         results = tiles.pixels * tiles.channels
-        tile = self.steps * step + results / _STORED_BYTES
+        tile = steps * step + results / STORED_BYTES
         if self.defers_pass:  # Only what is staged can wait.
             staged = tiles.staging_panels * _STAGING_PANEL_BYTES / self.staged_bytes
             tile += (results - staged) / _PASS_RESULTS
-        return before + self._rounds(tiles) * (tile + _TILE_CYCLES * bool(tiles.patch_rows))
+        return before + rounds * (tile + _TILE_CYCLES * bool(tiles.patch_rows))
 
-    def _rounds(self, tiles: GemmTiles) -> float:
-        """The most tiles that a block takes. A pass for each image starts each on a new tile."""
+    def _channel_tiles(self, tiles: GemmTiles) -> int:
+        return ceil_div(self.outputs, tiles.channels) * self.problem.groups
+
+    def _count(self, tiles: GemmTiles) -> int:
+        """The tiles of the largest launch. A pass for each image starts each on a new tile."""
         own, batch = self.problem.channel_pass, self.problem.batch
         images = batch if own is not None and own.per_image else 1
         pixels = max(tiles.pixels_of(batch // images, windows) for windows in self.launches)
-        channel_tiles = ceil_div(self.outputs, tiles.channels) * self.problem.groups
-        blocks = gemm_blocks(self.device, tiles, channel_tiles, self.has_pass)
-        count = images * ceil_div(pixels, tiles.pixels) * channel_tiles
-        return ceil_div(count, blocks) if blocks else math.inf
+        return images * ceil_div(pixels, tiles.pixels) * self._channel_tiles(tiles)
 
-
-def filter_layout(
-    device: Device, width: int, warpgroups: int, blocks: int, channels: int
-) -> FilterTiles:
-    pixel_bytes = warpgroups * blocks * _PANEL_ROW_BYTES + width * channels
-    room = device.shared_bytes - _BARRIER_BYTES
-    pixels = 64 if 3 * 64 * pixel_bytes <= room else 32
-    stages = min(_MAX_STAGES, room // (pixels * pixel_bytes))
-    return FilterTiles(warpgroups, blocks, channels, pixels, stages)
-
-
-def filter_tiles(
-    device: Device, problem: Problem, pixels: int, row_blocks: int
-) -> tuple[FilterTiles, int]:
-    """The cheapest tiles for a filter gradient, and the number of splits of its sum over pixels."""
-    outputs, groups, width = problem.group_outputs, problem.groups, problem.dtype.itemsize
-
-    def tile_count(tiles: FilterTiles) -> int:
-        row_tiles = ceil_div(row_blocks, tiles.warpgroups * tiles.blocks)
-        return row_tiles * ceil_div(outputs, tiles.channels) * groups
-
-    def cycles(candidate: tuple[FilterTiles, int]) -> float:
-        tiles, splits = candidate
-        rows = tiles.warpgroups * tiles.blocks * _PANEL_ROW_BYTES // width
-        steps = ceil_div(ceil_div(pixels, tiles.pixels), splits)
-        # Partial sums are written and read again.
-        sum_bytes = 2 * 4 if splits > 1 else problem.result_dtype.itemsize
-        storing = sum_bytes * rows * tiles.channels / _STORED_BYTES
-        loading = 2 * (rows + tiles.channels) / _FILTER_LOADED_BYTES
-        tile = steps * _step_cycles(rows, tiles.channels, tiles.pixels, loading) + storing
-        return ceil_div(tile_count(tiles) * splits, device.multiprocessors) * tile
-
-    shapes = TF32_FILTER_SHAPES if width == 4 else FILTER_SHAPES
-    fitting = [shape for shape in shapes if groups == 1 or outputs % shape.channels == 0]
-    layouts = [filter_layout(device, width, *shape) for shape in fitting]
-    candidates = [
-        (tiles, max(1, waves * device.multiprocessors // tile_count(tiles)))
-        for tiles in layouts
-        for waves in (0, 1, 2, 3)
-    ]
-    return min(candidates, key=cycles)
+    def _rounds(self, tiles: GemmTiles, splits: int = 1) -> float:
+        """The most tiles that a block takes."""
+        blocks = gemm_blocks(self.device, tiles, self._channel_tiles(tiles), self.has_pass)
+        return ceil_div(self._count(tiles) * splits, blocks) if blocks else math.inf
