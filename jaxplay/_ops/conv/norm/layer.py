@@ -181,7 +181,8 @@ def _step_tangents(
     tangents = [step.tangent(own, saved, sources, results.of_step)]
     if layer.conv is not None:
         tangents += _through_factors(layer, x, {"input": tangents[0]}).values()
-    transpose, fixed = _Backward(layer, own), (saved, x.get("filter"))
+    kept = saved.replace(norm_input=None) if layer.step.earlier else saved
+    transpose, fixed = _Backward(layer, own), (kept, step.of_earlier(of_step), x.get("filter"))
     return with_transpose(transpose, tangents, fixed, sources, survives_vmap=True)
 
 
@@ -193,11 +194,16 @@ class _Backward:
     own: ChannelPass
 
     def __call__(
-        self, fixed: tuple[Operands, jax.Array], cotangents: Sequence[jax.Array | None]
+        self,
+        fixed: tuple[Operands, StepOperands, jax.Array],
+        cotangents: Sequence[jax.Array | None],
     ) -> dict[str, jax.Array]:
-        (saved, filter), (skip, *of_conv), layer = fixed, cotangents, self.layer
+        (saved, earlier, filter), (skip, *of_conv), layer = fixed, cotangents, self.layer
         assert layer.step is not None
         dtype = layer.step.dtype
+        if layer.step.earlier:
+            cotangent = next(each for each in cotangents if each is not None)
+            saved = saved.replace(norm_input=layer.step.input_again(earlier, cotangent))
         if layer.conv is not None and (output := of_conv[0]) is not None:
             x = Operands(filter=filter, output=output.astype(dtype), skip=skip, **saved)
             spec = layer.conv.spec.linear()

@@ -33,6 +33,7 @@ _FLOAT32 = np.dtype(np.float32)
 _BOUND_MARGIN = np.float32(2.25)  # For the activation, and for rounding.
 # The operands whose tangents a step reads.
 SOURCES = ("carrier", "scale", "shift", "residual")
+EARLIER = {f"earlier.{name}": name for name in ("input", *PASS_AFFINE)}
 
 
 class StepOperands(NamedArrays):
@@ -41,13 +42,17 @@ class StepOperands(NamedArrays):
     The input's tangent comes through "carrier". For a norm that is the input in float32, so that
     the cotangent meets that of the moments before it is rounded. A step that has been applied has
     its "result" too, and no center, scale or residual. In the 8-bit mode a norm may have a
-    "reach", which no input is farther than from its center.
+    "reach", which no input is farther than from its center. A step with an `earlier` one has
+    that one's input, center, scale and shift too, under the names in `EARLIER`.
     """
 
 
 class Step(NamedTuple):
     activation: ScalarFunction | None
     dtype: np.dtype  # The type of its result.
+    # The step whose result is this one's input, as before the gate of squeeze-and-excite. The
+    # backward then runs it again, and need not keep that array.
+    earlier: "Step | None" = None
 
     def result(self, x: StepOperands) -> jax.Array:
         if "result" in x:
@@ -94,6 +99,16 @@ class Step(NamedTuple):
             return ChannelPass(False, False, function), Operands(norm_input=function and x["input"])  # type: ignore[arg-type]
         saved = _of_pass(x).replace(norm_input=x["input"], norm_side=side)
         return ChannelPass(False, len(x["scale"]) > 1, function), saved
+
+    def input_again(self, earlier: StepOperands, after: jax.Array) -> jax.Array:
+        """Runs the earlier step again, which XLA can do only once the array `after` exists."""
+        assert self.earlier is not None
+        center, _ = jax.lax.optimization_barrier((earlier["center"], after))
+        return self.earlier.result(earlier.replace(center=center))
+
+
+def of_earlier(x: StepOperands) -> StepOperands:
+    return StepOperands(**{own: x.get(name) for name, own in EARLIER.items()})
 
 
 def _of_pass(x: StepOperands) -> Operands:

@@ -25,7 +25,7 @@ from jaxplay._ops.conv.backends import select
 from jaxplay._ops.conv.norm import layer, moments
 from jaxplay._ops.conv.norm.layer import Conv, Layer
 from jaxplay._ops.conv.norm.moments import Moments
-from jaxplay._ops.conv.norm.step import Step, StepOperands
+from jaxplay._ops.conv.norm.step import EARLIER, Step, StepOperands
 from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import ChannelPass, Problem, Role, Spec
 from jaxplay._precision import mode
@@ -58,6 +58,7 @@ class Layers:
     def __init__(self, body: Body, policy: Policy, norms: Sequence[Match]) -> None:
         self._body, self._policy, self._roots = body, policy, {each.root for each in norms}
         self._steps: dict[Variable, Earlier] = {}  # Those that no convolution has taken.
+        self._before_norms: dict[Variable, Earlier] = {}  # Those that a backward can run again.
         # The arrays whose moments a norm needs, and those that a layer has summed on the way.
         self._wanted = {var: (x, images) for x in reversed(norms) for var, images in x.parts}
         self._moments: dict[Variable, Moments] = {}
@@ -78,9 +79,15 @@ class Layers:
             return parts[0]
         return Moments(*(jnp.concatenate(each, axis=1) for each in zip(*parts)))
 
-    def normalise(self, own: Earlier) -> jax.Array:
+    def normalise(self, norm: Match, own: Earlier) -> jax.Array:
         """Computes a norm's result alone."""
-        wanted = None
+        wanted, before = None, self._before_norms.get(norm.root)
+        if before is not None and before.images.reads_as(norm.images):
+            arrays = {name: before.operands[each] for name, each in EARLIER.items()}
+            step = own.step._replace(earlier=before.step)
+            own = own._replace(step=step, operands=own.operands.replace(**arrays))
+        elif own.var in self._roots and "residual" not in own.operands:
+            self._before_norms[own.var] = own
         if own.var in self._roots:
             wanted = self._moments_wanted(own.var, own.images)
         else:

@@ -80,7 +80,7 @@ class Norms(Pattern):
             )
         own = images.Images(match.images.axes, output.layout, var.aval)
         step = Step(fold.activation if fold else None, var.aval.dtype)
-        return self.layers.normalise(Earlier(var, own, step, operands))
+        return self.layers.normalise(match, Earlier(var, own, step, operands))
 
 
 def layers_of(body: Body) -> Layers | None:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxplay._base.reasons import Reason
@@ -46,9 +47,9 @@ def run(
         return reference.run(own, value, x, dtype)
     assert policy.device is not None
     plan = LaunchPlan(policy.device)
-    # A norm's backward has one more pass, in which XLA can compute the result again. Unless that
-    # takes a further array, it moves fewer bytes than storing it.
-    is_computed_again = "scale" in x and not own.moments
+    # After a norm's sums comes one more pass, in which XLA can compute the result again. Unless
+    # that takes a further array, it moves fewer bytes than storing it.
+    is_computed_again = "scale" in x
     stores = "skip" in x or "norm_side" in x or (own.function is not None and not is_computed_again)
     result = plan.result(value.shape, dtype) if stores else None
     planned = planning.Pass(plan, own, x, value.shape, value.dtype, dtype)
@@ -77,5 +78,8 @@ def run(
     if result is None:
         if is_computed_again:  # Or XLA would find the forward's steps here, and store them.
             x = x.replace(center=jax.lax.optimization_barrier(x["center"]))
-        return [reference.result(own, value, x, dtype), *plan.call(_TARGET, *planned.sums)]
+        again = reference.result(own, value, x, dtype)
+        if own.moments and is_computed_again:  # XLA must not skip the rounding that they saw.
+            again = jax.lax.reduce_precision(again, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+        return [again, *plan.call(_TARGET, *planned.sums)]
     return plan.call(_TARGET, result, *planned.sums)

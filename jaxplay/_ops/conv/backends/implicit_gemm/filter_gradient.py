@@ -75,4 +75,5 @@ def run(
     idle = [
         (x.first_tap, axis.taps - x.first_tap - x.taps) for x, axis in zip(windows, problem.axes)
     ]
-    return jnp.pad(plan.call(symbol, result)[0], [*idle, (0, 0), (0, 0)])
+    (total,) = plan.call(symbol, result)
+    return jnp.pad(total, [*idle, (0, 0), (0, 0)]) if np.any(idle) else total
