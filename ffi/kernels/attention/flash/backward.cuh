@@ -45,6 +45,7 @@ struct FlashBackward {
     Fragment<kOwnHead> key_gradient;
     Fragment<kOwnValue> value_gradient;
     typename Layout::Piece query_gradient;
+    PieceInRegisters<Layout> late;  // If wide, the piece that the next step adds.
     RowSumsByProduct<Config> row_sums;
     bool sums_rows;  // For this tile of keys.
 
@@ -60,7 +61,9 @@ struct FlashBackward {
         value_gradient.clear();
         sums_rows = Config::row_sums > 0 && uniform(shared.sums_rows.load());
         if constexpr (kWide) {
+          late.aim(arguments.sums, {});
           while (!wide_step()) continue;
+          late.template add<0, 8>();
         } else if (row_sums.kIsUsed && sums_rows) {
           narrow_steps<RowSumsByProduct<Config>::kIsUsed>();
         } else {
@@ -78,7 +81,7 @@ struct FlashBackward {
       bool last = narrow_step<false, BY_PRODUCT>();
       while (!last) last = narrow_step<true, BY_PRODUCT>();
       add_third_piece(scratch_tile);
-      multiply_query_gradient<BY_PRODUCT>(score_state.previous(), warpgroup);
+      multiply_query_gradient<BY_PRODUCT>(query_gradient, score_state.previous(), warpgroup);
       wgmma_wait<0>(query_gradient);
       shared.score_pipeline.consumer_release(score_state.previous());
       if constexpr (BY_PRODUCT) add_row_sums(scratch_tile);
@@ -97,7 +100,7 @@ struct FlashBackward {
       shared.score_pipeline.producer_commit(score_state);
 
       if constexpr (HAS_PREVIOUS)
-        multiply_query_gradient<BY_PRODUCT>(score_state.previous(), warpgroup);
+        multiply_query_gradient<BY_PRODUCT>(query_gradient, score_state.previous(), warpgroup);
       // dV += P^T dO and dK += dS^T Q. The previous step's dQ leaves while they run.
       wgmma_fence(weights, score_gradients, key_gradient, value_gradient);
       gemm<Element>(value_gradient, weights, shared.output_gradients[stage].columns(), true);
@@ -118,13 +121,16 @@ struct FlashBackward {
     // A head of 192 gives dQ three pieces for two warpgroups, which take the third in turns.
     DEVICE void add_third_piece(int tile) {
       if (!kThreePieces || uniform(tile) % 2 != warpgroup) return;
-      multiply_query_gradient(score_state.previous(), 2);
+      multiply_query_gradient(query_gradient, score_state.previous(), 2);
       wgmma_wait<0>(query_gradient);
       add_query_gradient(tile, 2);
     }
 
     // Each warpgroup computes half of the queries' scores and half of the features' gradients, so
     // both P and dS go through shared memory.
+    //
+    // There is no room to stage dQ, and a warp stalls while its additions leave the multiprocessor.
+    // So they are spread over the products, and half of them wait for the next step's scores.
     DEVICE bool wide_step() {
       const int stage = query_state.stage();
       const bool last = differentiate_scores();
@@ -135,25 +141,29 @@ struct FlashBackward {
       shared.score_pipeline.producer_commit(score_state);
 
       // With three pieces, the second warpgroup's last one is padding and is thrown away.
-      constexpr int kOwnPieces = ceil_div(Layout::kPieces, 2);
-      UNROLL for (int i = 0; i < kOwnPieces; ++i) {
-        const int piece = warpgroup + 2 * i;
-        multiply_query_gradient(score_state, piece);
-        wgmma_fence(key_gradient, value_gradient);
-        if (i == 0) {
-          gemm<Element, kQueries>(
-              value_gradient, all_weights.columns(),
-              shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
-        }
-        if (i == kOwnPieces - 1) {
-          gemm<Element, kQueries>(key_gradient, all_score_gradients.columns(),
-                                  shared.queries[stage].columns(warpgroup * kOwnHead / kPanel),
-                                  true);
-        }
-        wgmma_commit();
-        wgmma_wait<1>(query_gradient);
-        if (piece < Layout::kPieces) add_query_gradient(scratch_tile, piece);
-      }
+      constexpr bool kHasTwo = Layout::kPieces > 2;
+      PieceInRegisters<Layout> early;
+      typename Layout::Piece last_piece;
+      if constexpr (kHasTwo) multiply_query_gradient(early.sums, score_state, warpgroup);
+      multiply_query_gradient(last_piece, score_state, warpgroup + 2 * kHasTwo);
+      if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, scratch_tile);
+      early.aim(arguments.sums, locate(scratch_tile, warpgroup));
+      late.aim(arguments.sums, locate(scratch_tile, warpgroup + 2 * kHasTwo));
+
+      wgmma_fence(key_gradient, value_gradient);
+      gemm<Element, kQueries>(
+          value_gradient, all_weights.columns(),
+          shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
+      wgmma_commit();
+      if constexpr (kHasTwo) wgmma_wait<2>(early.sums), early.template add<0, 4>();
+      wgmma_fence();
+      gemm<Element, kQueries>(key_gradient, all_score_gradients.columns(),
+                              shared.queries[stage].columns(warpgroup * kOwnHead / kPanel), true);
+      wgmma_commit();
+      if constexpr (kHasTwo) early.template add<4, 8>();
+      wgmma_wait<0>(last_piece);
+      // In the next step, ptxas would take a product's own registers to be still in flight.
+      UNROLL for (int i = 0; i < late.sums.kSize; ++i) late.sums[i] = last_piece[i] + 0.0f;
       end_step();
       shared.score_pipeline.consumer_release(score_state.previous());
       return last;
@@ -165,14 +175,17 @@ struct FlashBackward {
       ScoreGradients<Config, kOwnQueries> tile;
       // Made anew, or the compiler would keep every descriptor of the keys in registers.
       const int own_keys = uniform(first_key);
+      if constexpr (kWide) late.template add<0, 2>();
       shared.query_pipeline.consumer_wait(query_state);
       wgmma_fence();
       gemm<Element, Config::head_size>(tile.scores, shared.keys.rows(own_keys),
                                        shared.queries[stage].rows(first_query), false);
       wgmma_commit();
+      if constexpr (kWide) late.template add<2, 5>(), wgmma_fence();
       gemm<Element, Config::value_size>(tile.gradients, shared.values.rows(own_keys),
                                         shared.output_gradients[stage].rows(first_query), false);
       wgmma_commit();
+      if constexpr (kWide) late.template add<5, 8>();
 
       const int flags = uniform(shared.steps[stage].load().flags);
       scratch_tile = shared.visits[stage].load().scratch_tile;
@@ -226,45 +239,36 @@ struct FlashBackward {
 
     // Issues dQ^T = K^T dS^T for one piece of the features.
     template <bool BY_PRODUCT = false>
-    DEVICE void multiply_query_gradient(PipelineState<Storage::kScoreStages> state, int piece) {
+    DEVICE void multiply_query_gradient(typename Layout::Piece& sums,
+                                        PipelineState<Storage::kScoreStages> state, int piece) {
       shared.score_pipeline.consumer_wait(state);
       wgmma_fence();
-      gemm<Element, kKeys>(query_gradient, shared.keys.columns(Layout::panel(piece)),
+      gemm<Element, kKeys>(sums, shared.keys.columns(Layout::panel(piece)),
                            shared.scores[state.stage()].rows(Layout::first_query(piece)), false);
       if constexpr (BY_PRODUCT)
         row_sums.multiply(shared.scores[state.stage()], shared.ones, warpgroup);
       wgmma_commit();
     }
 
-    // Adds a piece to the float32 sums in global memory, by a TMA reduction from staging.
+    // This warp's part of a piece, in the float32 sums.
+    DEVICE typename Layout::Run locate(int tile, int piece) const {
+      const int rank = arguments.progress.query_tiles.divmod(tile);
+      return Layout::run(arguments.sums, tile, rank, piece, warp % 4);
+    }
+
+    // Adds a piece to the sums in global memory, by a TMA reduction from staging.
     DEVICE void add_query_gradient(int tile, int piece) {
       if constexpr (Config::ordered) order.before_adding(arguments.progress, warp, tile);
-      auto locate = [&] {
-        int plane = tile;
-        const int rank = arguments.progress.query_tiles.divmod(plane);
-        return Layout::run(arguments.sums, plane, rank, piece, warp % 4);
-      };
       const u32 staging = shared_address(shared.staging + warp);
-      // Wide heads leave no room for staging of this size, and add from registers.
-      if constexpr (!kWide) wait_warp_stores<0>();
+      wait_warp_stores<0>();
       UNROLL for (int i = 0; i < query_gradient.kSize; i += 4) {
-        const Vector<float, 4> four = {query_gradient[i], query_gradient[i + 1],
-                                       query_gradient[i + 2], query_gradient[i + 3]};
-        if constexpr (kWide) {
-          const auto run = locate();
-          if (i / 4 < run.blocks)
-            arguments.sums.array.add(run.start + Layout::thread_offset(i), four);
-        } else {
-          store_shared(staging + 4 * Layout::thread_offset(i), four);
-        }
+        store_shared(staging + 4 * Layout::thread_offset(i), Layout::four(query_gradient, i));
       }
-      if constexpr (!kWide) {
-        store_from_warp([&] {
-          const auto run = locate();
-          const int bytes = 4 * QuerySums::kBlock * run.blocks;
-          if (bytes > 0) bulk_add(arguments.sums.array, run.start, staging, bytes);
-        });
-      }
+      store_from_warp([&] {
+        const auto run = locate(tile, piece);
+        const int bytes = 4 * QuerySums::kBlock * run.blocks;
+        if (bytes > 0) bulk_add(arguments.sums.array, run.start, staging, bytes);
+      });
     }
 
     DEVICE void add_row_sums(int tile) {

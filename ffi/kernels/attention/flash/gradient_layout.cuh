@@ -32,4 +32,29 @@ struct QueryGradientLayout {
 
   // Where in that part this thread's values i to i + 3 lie.
   static DEVICE int thread_offset(int i) { return i * kWarp + 4 * lane_index(); }
+
+  static DEVICE Vector<float, 4> four(const Piece& piece, int i) {
+    return {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
+  }
+};
+
+// A piece that is added to the sums straight from its registers, a few eighths at a time.
+template <class Layout>
+struct PieceInRegisters {
+  typename Layout::Piece sums;
+  Cursor<float> place = {Global<float>{}, 0};
+  int blocks;
+
+  DEVICE void aim(const QuerySums& to, typename Layout::Run run) {
+    place = Cursor(to.array, run.start + Layout::thread_offset(0));
+    blocks = run.blocks;
+  }
+
+  template <int BEGIN, int END>
+  DEVICE void add() const {
+    constexpr int kBlocks = Layout::Piece::kSize / 4;
+    UNROLL for (int block = BEGIN * kBlocks / 8; block < END * kBlocks / 8; ++block) {
+      if (block < blocks) place.add(block * QuerySums::kBlock, Layout::four(sums, 4 * block));
+    }
+  }
 };

@@ -207,7 +207,8 @@ struct ImplicitGemm {
       }
     };
 
-    Mainloop<Element, kBlocks, kChannels, kStages> mainloop;
+    Mainloop<Element, kBlocks, kChannels, kStages, Config::ragged_depth> mainloop;
+    mainloop.last_depth = ceil_div(arguments.group_inputs % kDepth * kPanel, kDepth);
     int next_panel = 0, worker = block_index();
     StagedPass<Config, kBlocks, kChannels> pass(arguments.pass, arguments.output, staging,
                                                 arguments.channel_tiles.divmod(worker) * kChannels);
@@ -216,8 +217,9 @@ struct ImplicitGemm {
       // from it.
       const int channel =
           (Config::has_pass ? uniform(work.channel_tile) : work.channel_tile) * kChannels;
-      const int steps = taps_of(arguments, work, arguments.taps).size() *
-                        ceil_div(inputs_of(arguments, work).size(), kDepth);
+      const int taps = taps_of(arguments, work, arguments.taps).size();
+      const int summed = inputs_of(arguments, work).size(), steps = taps * ceil_div(summed, kDepth);
+      mainloop.full_steps = taps * (summed / kDepth);
       const int first_pixel = work.first_pixel + first_row + warp % 4 * 16;
       auto pixel_of = [&](int block, int row) {
         const int pixel = first_pixel + 64 * block + row;

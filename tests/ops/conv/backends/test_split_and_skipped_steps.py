@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,11 @@ from tests.ops.conv.oracle import check_contract, check_epilogue
 from tests.support.helpers import patched, recording, shaped, with_multiprocessors
 
 
-def forward_config(x, w, dtype=jnp.bfloat16, **geometry):
+def forward_configs(x, w, dtype=jnp.bfloat16, **geometry):
     convolve = functools.partial(jaxplay.conv, implementation="implicit_gemm", **geometry)
     with recording() as kernels:
         jax.jit(convolve).lower(shaped(*x, dtype=dtype), shaped(*w, dtype=dtype))
-    (config,) = (each.config for each in kernels if each.template == "ImplicitGemm")
-    return config
+    return [each.config for each in kernels if each.template == "ImplicitGemm"]
 
 
 def only(has_patches):
@@ -68,7 +68,7 @@ def test_a_filter_that_is_wider_than_the_image(stride):
 def test_tiles_skip_the_taps_that_lie_in_the_padding(x, taps, geometry, has_patches):
     w = (*taps, 8, 8)
     with with_multiprocessors(3), only(has_patches):
-        assert forward_config(x, w, **geometry).skips_taps
+        assert forward_configs(x, w, **geometry)[0].skips_taps
         check_contract("implicit_gemm", x, w, jnp.bfloat16, **geometry)
 
 
@@ -87,14 +87,36 @@ def test_blocks_share_a_long_sum(dtype, groups, has_patches):
         {"padding": [(1, 1)] * 2, "groups": groups},
     )
     with with_multiprocessors(8), only(has_patches):
-        assert forward_config(x, w, dtype, **geometry).split
+        assert forward_configs(x, w, dtype, **geometry)[0].split
         check_contract("implicit_gemm", x, w, dtype, bias=True, **geometry)
         check_epilogue("implicit_gemm", x, w, dtype, "silu", residual=True, **geometry)
+
+
+@pytest.mark.kernel
+@pytest.mark.half_slow
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_smaller_tiles_fill_the_last_round(dtype):
+    x, w, geometry = (3, 301, 136), (3, 136, 120), {"padding": [(1, 1)]}
+    shapes = [tiles.GemmShape(1, 128), tiles.GemmShape(1, 64)]
+    with (
+        with_multiprocessors(7),
+        patched(tiles, "_TAIL_SHARE", np.inf),
+        mock.patch.object(tiles, "GEMM_SHAPES", shapes),
+        mock.patch.object(
+            tiles._Gemm, "candidates", lambda own: [tiles.gemm_layout(own.device, shapes[0], 4)]
+        ),
+        mock.patch.object(tiles._Gemm, "splits", return_value={1}),
+    ):
+        configs = forward_configs(x, w, dtype, **geometry)
+        assert sorted(each.tiles.channels for each in configs) == [64, 128]
+        assert all(each.ragged_depth for each in configs)
+        check_contract("implicit_gemm", x, w, dtype, bias=True, **geometry)
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(("batch", "is_split"), [(2, True), (256, False)])
 def test_only_a_sum_with_too_few_tiles_is_split(batch, is_split):
     with with_multiprocessors(132):
-        config = forward_config((batch, 7, 7, 512), (3, 3, 512, 512), padding=1)
+        config, *_ = forward_configs((batch, 7, 7, 512), (3, 3, 512, 512), padding=1)
     assert (config.split, config.skips_taps) == (is_split, False)

@@ -15,7 +15,7 @@ from jaxplay._ops.conv.backends.implicit_gemm import im2col, maps, patches
 from jaxplay._ops.conv.backends.implicit_gemm import tiles as tiling
 from jaxplay._ops.conv.operands import PROLOGUE, Operands
 from jaxplay._ops.conv.spec import Problem, Role
-from jaxplay._ops.conv.windows import writes_every_pixel
+from jaxplay._ops.conv.windows import Windows, writes_every_pixel
 
 _CONSUMER_WARPS = 8
 _WARP_ROWS = 16
@@ -31,6 +31,7 @@ class GemmConfig:
     scattered: bool  # The pixels of a tile are not neighbours in the result.
     split: bool
     skips_taps: bool
+    ragged_depth: bool  # The last panel of channels is multiplied only as far as it is filled.
     PrologueFunction: Source
     has_prologue: bool
     defers_pass: bool  # A tile's channel pass runs during the next tile's product.
@@ -48,102 +49,145 @@ def plan_launches(
     by_image: Operands,
 ) -> None:
     """Plans a launch for each phase. `by_image` holds FP8's scales, or a prologue's operands."""
-    launches, result = im2col.launches(problem), added.output
     if not writes_every_pixel(problem):
-        plan.zero(result)
-    if not launches:
+        plan.zero(added.output)
+    if not (phases := im2col.launches(problem)):
         return
-
-    (tiles, splits, skips_taps, _), own = tiling.choose(plan.device, problem), added.channel_pass
-    is_split = splits > 1  # The epilogue then follows the launch that adds the partial sums.
-    sums = partials.scratch(plan, splits, result) if is_split else result
-    fused, of_epilogue = (
-        epilogue.omitted(sums.dtype) if is_split else (added.config, added.arguments)
-    )
-    of_prologue = prologue.arguments(plan, by_image)
-    scales = {name: plan.operand(x) for name, x in by_image.items() if name not in PROLOGUE}
-    inputs, outputs = problem.group_channels
-    group_tiles = ceil_div(outputs, tiles.channels)
-    channel_tiles = group_tiles * problem.groups
-    blocks = tiling.gemm_blocks(plan.device, tiles, channel_tiles, own.is_used)
-    written = [tiles.pixels_of(problem.batch, windows) for windows in launches]
+    chosen, own = tiling.choose(plan.device, problem), added.channel_pass
+    launcher = _Launcher(plan, symbol, problem, data, filter, added, by_image, chosen)
+    tiles, tail_pixels = chosen.tiles, chosen.tail[1] if chosen.tail else 0
+    channel_tiles = ceil_div(problem.group_channels[1], tiles.channels) * problem.groups
+    workers = tiling.gemm_blocks(plan.device, tiles, channel_tiles, own.is_used) // channel_tiles
+    written = [tiles.pixels_of(problem.batch, windows) for windows in phases]
     all_runs = [
-        passes.Runs.filling(
-            own.images, ceil_div(pixels // own.images, tiles.pixels), blocks // channel_tiles
-        )
+        passes.Runs.filling(own.images, ceil_div(pixels // own.images, tiles.pixels), workers)
         if own.is_used
         else passes.NO_RUNS
         for pixels in written
     ]
     *first_slots, run_slots = itertools.accumulate((x.per_image for x in all_runs), initial=0)
-    backward = problem.role == Role.INPUT
-    config = GemmConfig(
-        problem.dtype,
-        len(problem.axes),
-        padding.mode_number(problem),
-        tiles,
-        transposed=backward or problem.dtype.itemsize != 2,
-        scattered=backward and any(axis.stride > 1 for axis in problem.axes),
-        split=is_split,
-        skips_taps=skips_taps,
-        PrologueFunction=passes.function_source(problem.prologue, problem.dtype),
-        has_prologue=problem.prologue is not None,
-        # A side operand needs the staging buffer during the product.
-        defers_pass=tiling.may_defer_pass(problem) and added.arguments["side"] is None,
-        epilogue=fused,
-        channel_pass=own.config,
-    )
-    header = "conv/implicit_gemm/forward.cuh"
-    kernel = Kernel(symbol, header, "ImplicitGemm", config, 384, plan.device.shared_bytes)
-    # TMA stores only 16-bit results, but the kernel always takes a valid map.
-    stored = [each if each.dtype.itemsize == 2 else data for each in added.results]
-    stored = stored[: 1 + fused.saves_preactivation]
-    panel = tiling.panel_channels(data.dtype.itemsize)
+    of_pass = own.arguments(run_slots * _CONSUMER_WARPS)
 
-    for windows, pixels, runs, first_slot in zip(launches, written, all_runs, first_slots):
-        count = (runs.workers if own.is_used else ceil_div(pixels, tiles.pixels)) * channel_tiles
-        count *= splits
+    for windows, pixels, runs, first_slot in zip(phases, written, all_runs, first_slots):
+        count = runs.workers if own.is_used else ceil_div(pixels - tail_pixels, tiles.pixels)
+        launcher.launch(tiles, windows, pixels, count, of_pass, runs.arguments(first_slot))
+    if chosen.tail:
+        count = tail_pixels // chosen.tail[0].pixels
+        launcher.launch(
+            chosen.tail[0], phases[0], tail_pixels, count, of_pass, passes.NO_RUNS.arguments()
+        )
+    if chosen.splits > 1:
+        partials.add(plan, launcher.sums, added.output, added)
+
+
+@dataclasses.dataclass
+class _Launcher:
+    """Holds what all launches of a product share."""
+
+    plan: LaunchPlan
+    symbol: str
+    problem: Problem
+    data: Buffer
+    filter: Buffer
+    added: epilogue.Epilogue
+    by_image: Operands
+    chosen: tiling.Tiling
+
+    def __post_init__(self) -> None:
+        plan, added = self.plan, self.added
+        self.sums, self._epilogue = added.output, (added.config, added.arguments)
+        if self.chosen.splits > 1:  # The epilogue follows the launch that adds the partial sums.
+            self.sums = partials.scratch(plan, self.chosen.splits, added.output)
+            self._epilogue = epilogue.omitted(self.sums.dtype)
+        self._prologue = prologue.arguments(plan, self.by_image)
+        self._scales = {n: plan.operand(x) for n, x in self.by_image.items() if n not in PROLOGUE}
+
+    def _kernel(self, tiles: tiling.GemmTiles) -> Kernel:
+        problem, backward = self.problem, self.problem.role == Role.INPUT
+        config = GemmConfig(
+            problem.dtype,
+            len(problem.axes),
+            padding.mode_number(problem),
+            tiles,
+            transposed=backward or problem.dtype.itemsize != 2,
+            scattered=backward and any(axis.stride > 1 for axis in problem.axes),
+            split=self.chosen.splits > 1,
+            skips_taps=self.chosen.skips_taps,
+            ragged_depth=tiling.filled_depth(problem) < 1,
+            PrologueFunction=passes.function_source(problem.prologue, problem.dtype),
+            has_prologue=problem.prologue is not None,
+            # A side operand needs the staging buffer during the product.
+            defers_pass=tiling.may_defer_pass(problem) and self.added.arguments["side"] is None,
+            epilogue=self._epilogue[0],
+            channel_pass=self.added.channel_pass.config,
+        )
+        header, shared_bytes = "conv/implicit_gemm/forward.cuh", self.plan.device.shared_bytes
+        return Kernel(self.symbol, header, "ImplicitGemm", config, 384, shared_bytes)
+
+    def launch(
+        self,
+        tiles: tiling.GemmTiles,
+        windows: Windows,
+        pixels: int,
+        pixel_tiles: int,
+        of_pass: Struct,
+        runs: Struct,
+    ) -> None:
+        """Plans the last `pixel_tiles` of the first `pixels`, or with a pass so many workers."""
+        problem, data, result, own = (
+            self.problem,
+            self.data,
+            self.added.output,
+            self.added.channel_pass,
+        )
+        (inputs, outputs), splits = problem.group_channels, self.chosen.splits
+        group_tiles = ceil_div(outputs, tiles.channels)
+        channel_tiles = group_tiles * problem.groups
+        count = pixel_tiles * channel_tiles
         taps = [(window.first_tap, window.tap_step) for window in windows]
         places = [(window.first_result, window.result_step) for window in windows]
         boxes = patches.Patches(windows, tiles.pixels) if tiles.patch_rows else None
         patch = boxes.shape(data.shape[-1]) if boxes else patches.NO_SHAPE
+        # TMA stores only 16-bit results, but the kernel always takes a valid map.
+        stored = [each if each.dtype.itemsize == 2 else data for each in self.added.results]
         arguments: Struct = {
             "input": _of_patches(problem, data, boxes)
             if boxes
             else maps.of_windows(problem.padding_mode, data, windows, tiles.pixels),
-            "filter": maps.of_filter(filter, tiling.PANEL),
+            "filter": maps.of_filter(self.filter, tiling.PANEL),
             "output_tiles": [
                 maps.of_boxes(each, _WARP_ROWS // patches.BOX_WIDTH, patches.BOX_WIDTH)
                 if boxes
                 else maps.of_pixels(each, _WARP_ROWS)
-                for each in stored
+                for each in stored[: 1 + self._epilogue[0].saves_preactivation]
             ],
-            "output": sums,
-            "epilogue": of_epilogue,
+            "output": self.sums,
+            "epilogue": self._epilogue[1],
             "windows": im2col.windows_struct(boxes.of_boxes if boxes else windows),
-            "filter_taps": im2col.placement(filter.shape[:-2], taps),
+            "filter_taps": im2col.placement(self.filter.shape[:-2], taps),
             "output_pixels": im2col.placement(result.shape[1:-1], places),
             "channel_tiles": fast_divmod(channel_tiles),
             "group_tiles": fast_divmod(group_tiles),
-            "tiles": count,
+            "tiles": count * splits,
             "pixels": pixels,
             "taps": im2col.taps(windows),
             "group_inputs": inputs,
             "outputs": result.shape[-1],
-            "pass": own.arguments(run_slots * _CONSUMER_WARPS),
-            "runs": runs.arguments(first_slot),
+            "pass": of_pass,
+            "runs": runs,
             "image_pixels": pixels // own.images,
-            "image_scales": scales.get("input_scale"),
-            "channel_scales": scales.get("filter_scale"),
-            "patch": {**patch, "prologue": of_prologue},
-            "split_tiles": fast_divmod(count // splits),
-            "split_inputs": round_up(ceil_div(inputs, splits), panel),
-            "split_stride": sums.shape[-1] * is_split,
+            "image_scales": self._scales.get("input_scale"),
+            "channel_scales": self._scales.get("filter_scale"),
+            "patch": {**patch, "prologue": self._prologue},
+            "split_tiles": fast_divmod(count),
+            "split_inputs": round_up(
+                ceil_div(inputs, splits), tiling.panel_channels(data.dtype.itemsize)
+            ),
+            "split_stride": self.sums.shape[-1] * (splits > 1),
             "outer_size": windows[0].size,
         }
-        plan.launch(kernel, min(count, blocks), arguments)
-    if is_split:
-        partials.add(plan, sums, result, added)
+        blocks = tiling.gemm_blocks(self.plan.device, tiles, channel_tiles, own.is_used)
+        self.plan.launch(self._kernel(tiles), min(count * splits, blocks), arguments)
 
 
 def _of_patches(problem: Problem, data: Buffer, boxes: patches.Patches) -> Member:

@@ -14,6 +14,7 @@ from jaxplay._ops.conv.windows import Windows, writes_every_pixel
 
 PANEL = 64
 PANEL_ROW_BYTES = 128
+_SLICE_BYTES = 32  # The depth of one wgmma.
 # The staging buffer has one panel for each of eight warps.
 _STAGING_PANEL_BYTES = 8 * 16 * PANEL_ROW_BYTES
 BARRIER_BYTES = 1024
@@ -57,7 +58,9 @@ _LONG_SUM_STEPS, _LONG_SUM_LOADED_BYTES = 24, 56
 _HELD_ROUNDS = 4
 _HELD_SHARE = 0.95
 
-_LEAST_IDLE_SHARE = 0.03  # Skipping fewer steps is not worth a variant of the kernel.
+# Skipping less than this is not worth a variant of the kernel.
+_LEAST_IDLE_SHARE, _MOST_RAGGED_DEPTH = 0.03, 0.9
+_TAIL_SHARE = 0.97
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,13 +145,15 @@ class Tiling(NamedTuple):
     splits: int  # The blocks that share a tile's sum, each with some panels of the channels.
     skips_taps: bool  # A tile leaves out the outermost taps that lie in the padding.
     cycles: float
+    # The first pixels, if a second launch takes them in halved tiles to fill the last round.
+    tail: tuple[GemmTiles, int] | None = None
 
 
 def choose(device: Device, problem: Problem) -> Tiling:
     gemm = _Gemm(device, problem)
     tiles = filter(gemm.can_run, gemm.candidates())
     every = (gemm.tiling(each, splits) for each in tiles for splits in gemm.splits(each))
-    return min(every, key=lambda each: each.cycles)
+    return gemm.with_tail(min(every, key=lambda each: each.cycles))
 
 
 def gains_by_splitting_before_pass(device: Device, problem: Problem) -> bool:
@@ -159,6 +164,13 @@ def gains_by_splitting_before_pass(device: Device, problem: Problem) -> bool:
 
 def _panels(problem: Problem) -> int:
     return ceil_div(problem.group_channels[0], panel_channels(problem.dtype.itemsize))
+
+
+def filled_depth(problem: Problem) -> float:
+    """The share of the panels that a tile multiplies. Skipping the rest takes a kernel variant."""
+    slices = ceil_div(problem.group_channels[0] * problem.dtype.itemsize, _SLICE_BYTES)
+    share = slices * _SLICE_BYTES / (_panels(problem) * PANEL_ROW_BYTES)
+    return share if share < _MOST_RAGGED_DEPTH else 1
 
 
 def _steps(problem: Problem) -> int:
@@ -182,6 +194,7 @@ class _Gemm:
         self.device, self.problem, self.launches = device, problem, im2col.launches(problem)
         self.outputs, self.steps = problem.group_channels[1], _steps(problem)
         self.has_pass, self.defers_pass = problem.channel_pass is not None, may_defer_pass(problem)
+        self.depth = filled_depth(problem)
         # Only a pass stages float32 results.
         self.staged_bytes = problem.result_dtype.itemsize if self.has_pass else 2
 
@@ -236,6 +249,22 @@ class _Gemm:
             cycles += _LAUNCH_CYCLES + 2 * moved / (_MEMORY_BYTES * self.device.multiprocessors)
         return Tiling(tiles, splits, skips_taps, cycles)
 
+    def with_tail(self, whole: Tiling) -> Tiling:
+        """Gives a last round that is at most half full to smaller tiles, if that is faster."""
+        tiles, rounds = whole.tiles, self._rounds(whole.tiles)
+        shape = GemmShape(1, tiles.blocks * tiles.channels // 2)
+        is_plain = whole.splits == len(self.launches) == 1 and not self.has_pass
+        if not is_plain or tiles.patch_rows or rounds == 1 or shape not in GEMM_SHAPES:
+            return whole
+        small = gemm_layout(self.device, shape, 4)
+        full = (int(rounds) - 1) * self.device.multiprocessors // self._channel_tiles(tiles)
+        pixels = (self._count(tiles) // self._channel_tiles(tiles) - full) * tiles.pixels
+        count = pixels // small.pixels * self._channel_tiles(small)
+        cycles = whole.cycles * (1 - 1 / rounds) + 2 * _LAUNCH_CYCLES
+        cycles += self._cycles(small, self.steps, ceil_div(count, self.device.multiprocessors))
+        gains = full > 0 and cycles < _TAIL_SHARE * whole.cycles and self.can_run(small)
+        return whole._replace(cycles=cycles, tail=(small, pixels)) if gains else whole
+
     def _idle_share(self, tiles: GemmTiles) -> float:
         """The share of all tiles' steps in which the outermost tap reads only padded zeros."""
         outer, *inner = self.launches[0]
@@ -259,7 +288,7 @@ class _Gemm:
                 moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
                 before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
         columns, loading = max(tiles.channels, _LEAST_COLUMNS), 2 * (rows + filter_rows) / rate
-        step = max(step_cycles(tiles.pixels, columns, PANEL, loading), least)
+        step = max(step_cycles(tiles.pixels, columns, PANEL, loading) * self.depth, least)
         step *= _HELD_SHARE if tiles.held_steps else 1
 
         results = tiles.pixels * tiles.channels
