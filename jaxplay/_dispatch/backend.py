@@ -1,6 +1,6 @@
 """What a back end of any operation tells the selector."""
 
-import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,17 +12,16 @@ from jaxplay._dispatch.settings import Policy
 
 Problem = TypeVar("Problem", contravariant=True)  # An operation's description of one call.
 
-# Estimates come from measured rules, which say what is faster and not by how much.
-Speed = enum.IntEnum("Speed", "FASTEST FASTER FAST USUAL SLOW SLOWER SLOWEST")
-
 
 class Estimate(NamedTuple):
-    """How a candidate is expected to rank among the others for the same call."""
+    """The time that a candidate is expected to take, in the cycles of `cost.py`."""
 
-    speed: Speed
-    because: str = ""
-    # A measurement may choose it. That is ruled out if it is hopeless, or less exact than is due.
-    is_rival: bool = True
+    cycles: float
+    because: str = ""  # Why it wins, if that is not for its time.
+
+
+# Neither an estimate nor a measurement prefers such a candidate, as it is less exact than is due.
+LAST_RESORT = Estimate(math.inf)
 
 
 class Candidate(NamedTuple):

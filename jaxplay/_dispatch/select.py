@@ -10,12 +10,14 @@ import jax
 
 from jaxplay._base.reasons import Reason
 from jaxplay._cuda.device import missing_tools
-from jaxplay._dispatch.backend import Backend, Candidate, Estimate, Problem, Speed
+from jaxplay._dispatch.backend import LAST_RESORT, Backend, Candidate, Estimate, Problem
+from jaxplay._dispatch.cost import CYCLES_PER_MICROSECOND
 from jaxplay._dispatch.features import Pass
 from jaxplay._dispatch.settings import Policy
 
 logger = logging.getLogger("jaxplay")
 THEN = " + "  # Joins the names of a forward's candidate and a backward's, where they differ.
+_HOPELESS = 4  # A candidate whose estimate is so many times the best is not worth measuring.
 
 
 class BackendUnavailableError(RuntimeError):
@@ -111,7 +113,7 @@ class Selector(Generic[Problem]):
             return Choice(self.operation, reasons)
         name, candidate = first, self.backends[first].candidates(problem, policy, False)[0]
         if ranks := policy.automatic and self.backends[first].has_kernels:
-            name, candidate = self._fastest(problem, policy, first, running or needed)
+            name, candidate = self._fastest(problem, policy, running or needed)
         choice = self._choice(problem, policy, needed, name, candidate, reasons)
         return dataclasses.replace(choice, basis="estimated") if ranks else choice
 
@@ -119,13 +121,9 @@ class Selector(Generic[Problem]):
         self, problem: Problem, policy: Policy, passes: Sequence[Pass]
     ) -> dict[str, tuple[str, Candidate]]:
         """The candidates that a measurement may choose, by name, each with its back end."""
-        return {
-            candidate.name: (name, candidate)
-            for name in policy.order
-            if not self.why_not(name, problem, policy, passes)
-            for candidate in self.backends[name].candidates(problem, policy, True)
-            if candidate.estimate.is_rival
-        }
+        able = self._able(problem, policy, passes)
+        most = _HOPELESS * min((each.estimate.cycles for _, each in able), default=0)
+        return {each.name: (name, each) for name, each in able if each.estimate.cycles < most}
 
     def tuning_key(self, choice: Choice, problem: Problem, policy: Policy) -> str | None:
         """The call's name in a tuning file, or None if measurements do not apply to it."""
@@ -151,7 +149,7 @@ class Selector(Generic[Problem]):
         rivals = self.rivals(problem, policy, passes)
         if faster := [each for each in entry.faster if each in rivals and each not in without]:
             name, candidate = rivals[faster[0]]
-            candidate = candidate._replace(estimate=Estimate(Speed.FASTEST, "it measured fastest"))
+            candidate = candidate._replace(estimate=Estimate(0, "it measured fastest"))
             choice = self._choice(problem, policy, passes, name, candidate, {})
         elif entry.faster or choice.candidate.name not in entry.estimate.split(THEN):
             return choice
@@ -175,19 +173,28 @@ class Selector(Generic[Problem]):
         }
         return Choice(self.operation, reasons, name, candidate, self.backends[name].has_kernels)
 
-    def _fastest(
-        self, problem: Problem, policy: Policy, able: str, passes: Sequence[Pass]
-    ) -> tuple[str, Candidate]:
-        every = [
+    def _able(
+        self, problem: Problem, policy: Policy, passes: Sequence[Pass]
+    ) -> list[tuple[str, Candidate]]:
+        """Every candidate that can run these passes, with its back end and its estimate."""
+        return [
             (name, candidate)
             for name in policy.order
+            if not self.why_not(name, problem, policy, passes)
             for candidate in self.backends[name].candidates(problem, policy, True)
         ]
-        return next(
-            (name, candidate)
-            for name, candidate in sorted(every, key=lambda each: each[1].estimate.speed)
-            if name == able or not self.why_not(name, problem, policy, passes)
-        )
+
+    def _fastest(
+        self, problem: Problem, policy: Policy, passes: Sequence[Pass]
+    ) -> tuple[str, Candidate]:
+        able = self._able(problem, policy, passes)
+        (name, best), *others = sorted(able, key=lambda each: each[1].estimate.cycles)
+        if best.estimate.because or not others or others[0][1].estimate == LAST_RESORT:
+            return name, best
+        second = others[0][1]
+        own, other = (each.estimate.cycles / CYCLES_PER_MICROSECOND for each in (best, second))
+        because = f"it should take {own:,.0f} us, and {second.name} {other:,.0f}"
+        return name, best._replace(estimate=best.estimate._replace(because=because))
 
     def can_use(
         self, name: str, problem: Problem, policy: Policy, passes: Sequence[Pass], debug: bool

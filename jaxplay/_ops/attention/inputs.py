@@ -52,3 +52,7 @@ class Request(NamedTuple):
     which: Pass = Pass.FORWARD
     varied: Names = ()  # The operands by which it differentiates.
     tangent: Choice | None = None  # The second order needs the output's tangent, from this choice.
+
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in each.shape for each in self.x.main)

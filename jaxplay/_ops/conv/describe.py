@@ -10,7 +10,7 @@ from jaxplay._dispatch.predict import Prediction
 from jaxplay._dispatch.settings import Policy
 from jaxplay._jaxpr.jaxprs import Equation
 from jaxplay._ops.conv import transposed
-from jaxplay._ops.conv.backends import direct, rules, select
+from jaxplay._ops.conv.backends import direct, select
 from jaxplay._ops.conv.backends.implicit_gemm import quantised
 from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import Problem, Role, Spec
@@ -74,10 +74,7 @@ def of_problem(problem: Problem, spec: Spec, policy: Policy) -> Facts:
         cores = predict.THREE_TF32_PRODUCTS
     else:
         cores = predict.for_type(problem.dtype, precision, policy.device)
-    may_transform = backend != "fft" and not select.SELECTOR.why_not(
-        "fft", problem, policy, TRAINING
-    )
-    if may_transform and not problem.is_empty and rules.fft_is_faster(strided, policy):
+    if select.fft_would_win(choice, problem, policy):
         reasons.append(_FFT_IS_FASTER)
     if why := spec.why_not_fused:
         reasons.append(f"the activation runs after the kernel: {why}")

@@ -10,8 +10,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxplay
-from jaxplay._dispatch.backend import Estimate, Speed
-from jaxplay._ops.attention.backends import rules
+from jaxplay._dispatch.backend import Estimate
+from jaxplay._ops.attention.backends import estimates
 from tests.drawn.case import as_multiplied
 from tests.ops.attention.oracle import Formula, backends, check_contract, kernels, with_key_offset
 from tests.sharding.meshes import mesh_of, placed
@@ -108,7 +108,7 @@ def test_by_default_the_query_gradient_is_as_good_as_stock(backend, dtype, lengt
 def test_so_is_that_of_xla_where_it_multiplies_in_16_bits(dtype, sinks):
     options = {"is_causal": True, "sinks": sinks}
     attend = functools.partial(jaxplay.dot_product_attention, **options)
-    with patched(rules, "of_math", lambda *_: Estimate(Speed.FASTEST)):
+    with patched(estimates, "of_math", lambda *_: Estimate(0)):
         rows = jaxplay.explain(training(attend), *[shaped(1, 100, 2, 64, dtype=dtype)] * 3).rows
         assert [row.backend for row in rows] == ["math", "math"]
         assert_within_twice_stock(query_gradient, attend, dtype, 100, **options)

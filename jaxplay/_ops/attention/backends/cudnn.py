@@ -11,11 +11,11 @@ from jaxplay._base.checks import why_not_concrete
 from jaxplay._base.operands import Names, of_some
 from jaxplay._base.reasons import Reason
 from jaxplay._cuda import device
-from jaxplay._dispatch.backend import Candidate
+from jaxplay._dispatch.backend import Candidate, Estimate
 from jaxplay._dispatch.features import TRAINING, Pass, Support
 from jaxplay._dispatch.primitive import Arrays
 from jaxplay._dispatch.settings import Policy
-from jaxplay._ops.attention.backends import rules
+from jaxplay._ops.attention.backends import estimates
 from jaxplay._ops.attention.backends.xla import backend
 from jaxplay._ops.attention.backends.xla.math import zero_past
 from jaxplay._ops.attention.inputs import Inputs, Request
@@ -57,7 +57,9 @@ class Cudnn:
         return reasons or list(_refusal(x.query.dtype, x.sizes.head_size, gpu))
 
     def candidates(self, request: Request, policy: Policy, ranks: bool) -> list[Candidate]:
-        return [Candidate("cudnn", rules.of_cudnn(policy), _run)]
+        return [
+            Candidate("cudnn", estimates.of_cudnn(request, policy) if ranks else Estimate(0), _run)
+        ]
 
 
 def _against_shapes(spec: Spec, x: Operands, gpu: device.Device | None) -> list[str]:

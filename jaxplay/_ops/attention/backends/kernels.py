@@ -9,7 +9,7 @@ import jax
 
 from jaxplay._base.operands import Names
 from jaxplay._base.reasons import Reason
-from jaxplay._dispatch.backend import Candidate, Estimate, Speed
+from jaxplay._dispatch.backend import Candidate, Estimate
 from jaxplay._dispatch.features import Pass, Support
 from jaxplay._dispatch.primitive import Arrays
 from jaxplay._dispatch.settings import Policy
@@ -60,7 +60,9 @@ class OnKernels:
         return reasons
 
     def candidates(self, request: Request, policy: Policy, ranks: bool) -> list[Candidate]:
-        estimate = self._estimate(request, policy) if ranks else Estimate(Speed.USUAL)
+        estimate = (
+            self._estimate(request, policy) if ranks and not request.is_empty else Estimate(0)
+        )
         if request.tangent is None:
             return [Candidate(self._name, estimate, self._run)]
         run = functools.partial(_second_order, request.tangent.candidate.run)

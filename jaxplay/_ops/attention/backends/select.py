@@ -11,7 +11,7 @@ from jaxplay._cuda.device import missing_tools
 from jaxplay._dispatch.features import TRAINING, Pass, options_in_use
 from jaxplay._dispatch.select import Choice, Selector, warn_once
 from jaxplay._dispatch.settings import Policy, Switches
-from jaxplay._ops.attention.backends import efficient, flash, rules
+from jaxplay._ops.attention.backends import efficient, estimates, flash
 from jaxplay._ops.attention.backends.cudnn import Cudnn
 from jaxplay._ops.attention.backends.kernels import OnKernels
 from jaxplay._ops.attention.backends.xla.backend import Math
@@ -76,8 +76,8 @@ def _describe(request: Request, policy: Policy) -> str | None:
 SELECTOR = Selector[Request](
     "attention",
     {
-        "flash": OnKernels("flash", flash, rules.of_flash),
-        "efficient": OnKernels("efficient", efficient, rules.of_efficient),
+        "flash": OnKernels("flash", flash, estimates.of_flash),
+        "efficient": OnKernels("efficient", efficient, estimates.of_efficient),
         "cudnn": Cudnn(),
         "math": Math(),
     },

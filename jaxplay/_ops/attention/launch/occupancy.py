@@ -1,12 +1,22 @@
 """How evenly a kernel's tiles fill the GPU, from what is known while tracing."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from jaxplay._base.integers import ceil_div
-from jaxplay._ops.attention.launch.call import Call
+from jaxplay._cuda.device import Device
+from jaxplay._ops.attention.operands import Sizes
+from jaxplay._ops.attention.spec import Spec
+
+
+class Sized(Protocol):
+    """A call, or only what is known of it before it is planned."""
+
+    sizes: Sizes
+    spec: Spec
+    device: Device
 
 
 class Loads(NamedTuple):
@@ -35,7 +45,7 @@ class Loads(NamedTuple):
         return max(self.most, (self.tiles * self.mean + idle_in_last_wave * self.least) / workers)
 
 
-def steps(call: Call, height: int, width: int, transposed: bool = False) -> Loads:
+def steps(call: Sized, height: int, width: int, transposed: bool = False) -> Loads:
     """The steps that the tiles of one head take. If `transposed`, their rows are keys."""
     rows, columns = call.sizes.queries, call.sizes.keys
     lowest, highest = (None, None) if call.spec.moving_band else call.spec.bounds

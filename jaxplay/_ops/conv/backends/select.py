@@ -1,27 +1,30 @@
 """The convolution back ends, as the selector sees them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import jax
 
 from jaxplay._base.reasons import Reason
-from jaxplay._dispatch.backend import Candidate, Estimate, Speed
+from jaxplay._dispatch import cost
+from jaxplay._dispatch.backend import LAST_RESORT, Candidate, Estimate
 from jaxplay._dispatch.features import TRAINING, Pass
 from jaxplay._dispatch.select import Choice, Selector
 from jaxplay._dispatch.settings import Policy, Switches
 from jaxplay._ops.conv import transposed
 from jaxplay._ops.conv.backends import (
     direct,
+    estimates,
     fft,
     implicit_gemm,
     limits,
     padding,
     prologue,
-    rules,
     xla,
 )
 from jaxplay._ops.conv.backends.channel_pass import plan, standalone
+from jaxplay._ops.conv.backends.direct import toeplitz
 from jaxplay._ops.conv.backends.implicit_gemm import quantised
 from jaxplay._ops.conv.backends.kernels import Kernels, runs_pass
 from jaxplay._ops.conv.operands import Operands
@@ -34,7 +37,7 @@ class _Backend:
     """A back end with one candidate, which runs its `kernels` or else XLA's convolution."""
 
     name: str
-    estimate: Callable[[Problem, Policy], Estimate]
+    bare_cycles: Callable[[Problem, Policy], float]
     kernels: Kernels | None = None
 
     def __post_init__(self) -> None:
@@ -55,12 +58,57 @@ class _Backend:
         return reasons + self.kernels.why_not(transposed.as_strided(problem), policy)
 
     def candidates(self, problem: Problem, policy: Policy, ranks: bool) -> list[Candidate]:
-        estimate = Estimate(Speed.USUAL)
+        estimate = Estimate(0)
         if self._takes_8_bits(problem, policy):
-            estimate = Estimate(Speed.FASTER, "it multiplies in 8 bits")
+            estimate = Estimate(0, "it multiplies in 8 bits")
         elif ranks and not problem.is_empty:
-            estimate = self.estimate(problem.under(policy), policy)
+            is_ruled_out = self._is_last_resort(
+                transposed.as_strided(problem.under(policy)), policy
+            )
+            estimate = LAST_RESORT if is_ruled_out else Estimate(self.cycles(problem, policy))
         return [Candidate(self.name, estimate, self._run)]
+
+    def cycles(self, problem: Problem, policy: Policy) -> float:
+        """The cycles of the product, and of a pass for each step around it that is not fused."""
+        assert policy.device is not None
+        passes = []
+        if problem.prologue is not None and not self.runs_prologue(problem, policy):
+            problem = problem.without_prologue()
+            passes.append(2 * estimates.array_bytes(problem, Role.INPUT))
+        if problem.channel_pass is not None and not self.runs_pass(problem, policy):
+            # The backward's operands are read either way, but its value is stored twice.
+            moved = 1 if problem.channel_pass.moments else 2
+            passes.append(moved * estimates.array_bytes(problem, problem.role))
+            problem = problem.with_pass(None)
+        problem = problem.under(policy)
+        if problem.padding_mode != "zeros" and not (
+            self.kernels and self.kernels.pads_in_place(problem, policy)
+        ):
+            problem = padding.on_copy(problem)
+            passes.append(2 * estimates.array_bytes(problem, Role.INPUT))
+        own = transposed.as_strided(problem) if self.kernels else xla.with_zeros_inserted(problem)
+        if problem.is_transposed and self.kernels is None:
+            passes.append(estimates.array_bytes(own, Role.INPUT))
+        bare = self.bare_cycles(own, policy)
+        return bare + sum(cost.of_pass(size, policy.device) for size in passes)
+
+    def _is_last_resort(self, problem: Problem, policy: Policy) -> bool:
+        """Whether the results may be worse than another back end's, however fast it is."""
+        if self.kernels is fft:  # A transform's error and its NaNs spread beyond a window.
+            return not policy.arithmetic.is_fast or problem.taps < limits.LONG_FILTER_TAPS
+        if self.kernels is not None:
+            rounds = self.kernels is implicit_gemm or direct.rounds_to_tf32(problem, policy)
+            return rounds and limits.prefers_true_float32(problem, policy)
+        # XLA repeats only under a flag, and it is very slow or fails on huge arrays and filters.
+        is_huge = any(math.prod(problem.shape(role)) >= 2**31 for role in Role)
+        if policy.deterministic or is_huge or toeplitz.suits(problem):
+            return True
+        # XLA transposes cuDNN's filter gradient, in a kernel that can start to read it too early.
+        # See docs/limits.md. implicit_gemm is as fast.
+        is_exposed = problem.role == Role.FILTER and not limits.prefers_true_float32(
+            problem, policy
+        )
+        return is_exposed and not SELECTOR.why_not("implicit_gemm", problem, policy, TRAINING)
 
     def runs_pass(self, problem: Problem, policy: Policy) -> bool:
         """Whether the product's own kernel runs the problem's channel pass."""
@@ -96,10 +144,10 @@ class _Backend:
 
 
 _BACKENDS = (
-    _Backend("implicit_gemm", rules.of_implicit_gemm, implicit_gemm),
-    _Backend("direct", rules.of_direct, direct),
-    _Backend("fft", rules.of_fft, fft),
-    _Backend("xla", rules.of_xla),
+    _Backend("implicit_gemm", estimates.of_implicit_gemm, implicit_gemm),
+    _Backend("direct", estimates.of_direct, direct),
+    _Backend("fft", estimates.of_fft, fft),
+    _Backend("xla", estimates.of_xla),
 )
 
 
@@ -152,6 +200,18 @@ def reference(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     if in_8_bits:
         problem, x = quantised.rounded(problem, x)
     return xla.product(problem, policy, x)
+
+
+def fft_would_win(choice: Choice, problem: Problem, policy: Policy) -> bool:
+    """Whether `fft`, which runs only in the fast mode, should be faster than what was chosen."""
+    if problem.is_empty or problem.taps < limits.LONG_FILTER_TAPS or choice.backend == "fft":
+        return False
+    if SELECTOR.why_not("fft", problem, policy, TRAINING):
+        return False
+    cycles = {
+        x.name: x.cycles(problem, policy) for x in _BACKENDS if x.name in ("fft", choice.backend)
+    }
+    return cycles["fft"] < cycles[str(choice.backend)]
 
 
 def fuses_pass(choice: Choice, problem: Problem, policy: Policy) -> bool:

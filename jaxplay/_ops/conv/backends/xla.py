@@ -82,6 +82,15 @@ def _solve(
     return [jax.linear_transpose(linear, unknown)(b * 1)[0].astype(problem.result_dtype)]
 
 
+def with_zeros_inserted(problem: Problem) -> Problem:
+    """The same product on a copy of the input that is dilated already."""
+    axes = (
+        axis._replace(size=(axis.size - 1) * axis.input_dilation + 1, input_dilation=1)
+        for axis in problem.axes
+    )
+    return dataclasses.replace(problem, axes=tuple(axes))
+
+
 def is_one_step(problem: Problem) -> bool:
     """Whether it is a decoding step: one window of a depthwise filter in one dimension."""
     if len(problem.axes) != 1 or not problem.group_inputs == problem.group_outputs == 1:

@@ -12,10 +12,10 @@ import pytest
 import jaxplay
 from benchmarks.suites import drawn
 from jaxplay._cuda import plan
-from jaxplay._dispatch.backend import Estimate, Speed
+from jaxplay._dispatch.backend import Estimate
 from jaxplay._dispatch.features import Pass
 from jaxplay._dispatch.select import Selector
-from jaxplay._ops.attention.backends import rules
+from jaxplay._ops.attention.backends import estimates
 from jaxplay._ops.attention.backends.xla import math_chunks
 from jaxplay.backends import cuda
 from tests.ops.attention.options import DROPOUT, OPTIONS, S, T
@@ -53,7 +53,7 @@ def test_any_backward_can_follow_any_forward_of_the_kernels(forward, backward):
     inputs, options = inputs_of(jnp.bfloat16, queries=T, keys=S, size=64), {"scale": 0.3}
     with (
         patched(Selector, "_fastest", fastest),
-        mock.patch.object(rules, "of_math", return_value=Estimate(Speed.FASTEST)),
+        mock.patch.object(estimates, "of_math", return_value=Estimate(0)),
     ):
         assert [row.backend for row in passes(*inputs.values(), **options)] == [forward, backward]
         check_contract(None, inputs, options)

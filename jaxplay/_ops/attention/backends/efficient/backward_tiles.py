@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxplay._base.integers import ceil_div, round_up
+from jaxplay._dispatch.cost import LAUNCH
 from jaxplay._ops.attention.backends.efficient import cost
 from jaxplay._ops.attention.launch import bias, occupancy
 from jaxplay._ops.attention.launch.call import Call
@@ -54,7 +55,7 @@ def candidates(call: Call) -> Iterator[Backward]:
     sizes, device = call.sizes, call.device
     bandwidth = cost.MEMORY_BYTES_PER_CYCLE * device.multiprocessors
     # The sums of the query gradient are cleared, loaded for the additions, and read at the end.
-    summing = cost.LAUNCH + 16 * call.query.bytes / call.query.dtype.itemsize / bandwidth
+    summing = LAUNCH + 16 * call.query.bytes / call.query.dtype.itemsize / bandwidth
     steps_of = functools.cache(functools.partial(occupancy.steps, call, transposed=True))
     for tiles, block in _fitting(call, overlaid=False) or _fitting(call, overlaid=True):
         steps = steps_of(tiles.keys, tiles.queries)
@@ -63,7 +64,7 @@ def candidates(call: Call) -> Iterator[Backward]:
         of_share = dataclasses.replace(block, memory_traffic=block.memory_traffic + partial)
         workers = block.resident(device) * device.multiprocessors
         for splits in backward_splits.candidates(call, steps, workers):
-            own, once = (of_share, cost.LAUNCH) if splits.shares > 1 else (block, 0)
+            own, once = (of_share, LAUNCH) if splits.shares > 1 else (block, 0)
             cycles = own.cycles(device, splits.loads(call, steps)) + once
             yield Backward(cycles + summing * (steps.tiles > 1), tiles, block, splits)
 

@@ -1,17 +1,17 @@
 """A model of a multiprocessor, with which `efficient` weighs one set of tiles against another.
 
 Times are in cycles. The constants were fitted to the times of 421 variants, on 19 shapes, on an
-H100. Other chips have less of everything, in proportions that should be near enough to rank tiles.
+H100.
 """
 
 import dataclasses
 
 from jaxplay._base.integers import ceil_div, round_up
 from jaxplay._cuda.device import Device
+from jaxplay._dispatch.cost import overlapped
 from jaxplay._ops.attention.launch.kv_layout import LINE_BYTES
 from jaxplay._ops.attention.launch.occupancy import Loads
 
-LAUNCH = 4000  # The cost of launching one more small kernel.
 MEMORY_BYTES_PER_CYCLE = 10  # One multiprocessor's share of the bandwidth.
 
 _SCHEDULERS = 4  # Each warp scheduler has a tensor core and a quarter of the registers.
@@ -59,7 +59,7 @@ class Block:
     def cycles(self, device: Device, steps: Loads) -> float:
         """The cycles of the whole kernel, whose blocks take these steps."""
         together = min(self.resident(device), ceil_div(steps.tiles, device.multiprocessors))
-        tile = _overlapped(_TILE_LATENCY, together * self.memory_traffic / MEMORY_BYTES_PER_CYCLE)
+        tile = overlapped(_TILE_LATENCY, together * self.memory_traffic / MEMORY_BYTES_PER_CYCLE)
         # Spilling is the last resort, for the widest heads with many options.
         spilled = max(self.registers - _MOST_REGISTERS, 0)
         loads = steps.times(self._step(device, together), tile).times(1 + spilled)
@@ -80,18 +80,13 @@ class Block:
         one_block = _STEP_LATENCY + one_warp * ceil_div(self.warps, _SCHEDULERS) ** 0.5
         # The scheduler with the most warps sets the pace.
         crowding = ceil_div(together * self.warps, _SCHEDULERS) / self.warps
-        return _overlapped(
+        return overlapped(
             one_block,
             crowding * tensor,
             together * shared,
             together * self.cache_traffic / _CACHE_BYTES_PER_CYCLE,
             together * self.streamed_lines * _MEMORY_LATENCY / self._l1_lines(device),
         )
-
-
-def _overlapped(*times: float) -> float:
-    """The time of units that work side by side, which is a little more than the slowest's."""
-    return sum(time**3 for time in times) ** (1 / 3)
 
 
 def copy_instructions(size: float, rounds: bool) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from jaxplay._base.integers import ceil_div, divisors, even_share, round_up
+from jaxplay._dispatch.cost import LAUNCH
 from jaxplay._ops.attention.backends.efficient import cost
 from jaxplay._ops.attention.launch import bias, occupancy
 from jaxplay._ops.attention.launch.call import Call
@@ -84,7 +85,7 @@ def candidates(call: Call) -> Iterator[Forward]:
         for splits in sorted({min(waves * workers // steps.tiles, most) for waves in (1, 2, 4)}):
             if splits > 1:
                 bandwidth = cost.MEMORY_BYTES_PER_CYCLE * device.multiprocessors
-                combining = cost.LAUNCH + 2 * splits * row_bytes / bandwidth + 16 * splits
+                combining = LAUNCH + 2 * splits * row_bytes / bandwidth + 16 * splits
                 cycles = block.cycles(device, steps.split(splits)) + combining
                 yield Forward(cycles, tiles, block, packed, splits)
 

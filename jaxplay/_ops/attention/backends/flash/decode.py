@@ -20,7 +20,7 @@ _PARTIAL_ROW_KEYS = 6
 _SATURATING_SHARE = 0.875
 
 
-def is_decoding(call: Call) -> bool:
+def is_decoding(call: occupancy.Sized) -> bool:
     """Whether queries are too few to fill a tile, or their tiles too few to fill the GPU."""
     sizes = call.sizes
     tiles = sizes.batch * sizes.heads * ceil_div(sizes.queries, 128)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxplay._base.operands import Names, of_some
 from jaxplay._base.reasons import Reason
-from jaxplay._dispatch.backend import Candidate, Estimate, Speed
+from jaxplay._dispatch.backend import LAST_RESORT, Candidate
 from jaxplay._dispatch.features import Pass
 from jaxplay._dispatch.primitive import Arrays
 from jaxplay._dispatch.settings import Policy
-from jaxplay._ops.attention.backends import rules
+from jaxplay._ops.attention.backends import estimates
 from jaxplay._ops.attention.backends.xla import math, math_blocks, math_chunks, math_parts
 from jaxplay._ops.attention.eight_bits import reference as in_8_bits
 from jaxplay._ops.attention.eight_bits import rules as eight_bit_rules
@@ -36,10 +36,12 @@ class Math:
     def candidates(self, request: Request, policy: Policy, ranks: bool) -> list[Candidate]:
         """The reference, and where XLA may beat the kernels, a variant with their arithmetic."""
         x, spec = request.x, request.spec
-        plain = Candidate(
-            "math", Estimate(Speed.SLOW, is_rival=False), on_some_keys if spec.split_keys else run
-        )
-        if not ranks or (estimate := rules.of_math(request, policy)) is None:
+        plain = Candidate("math", LAST_RESORT, on_some_keys if spec.split_keys else run)
+        if (
+            not ranks
+            or request.is_empty
+            or (estimate := estimates.of_math(request, policy)) == LAST_RESORT
+        ):
             return [plain]
         if math_chunks.count_chunks(x, spec) is not None:
             return [plain, Candidate("math in chunks", estimate, _in_chunks)]

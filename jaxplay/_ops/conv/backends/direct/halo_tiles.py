@@ -160,6 +160,24 @@ class Tiling:
         loads = 4 * self.row_tiles * self.halo.conflicts + 2 * columns
         return max(loads, _MMA_CYCLES * self.row_tiles * columns)
 
+    def cycles(self, device: Device) -> float:
+        """The cycles of the busiest multiprocessor."""
+        matrices, problem = self.matrices, self.matrices.problem
+        if problem.role != Role.FILTER:
+            products = matrices.warps * self.steps * self.step_cycles()
+            one_pass = _PASS_CYCLES + _UNIT_CYCLES * self.halo.units + products
+            blocks = self.box_count * matrices.column_blocks * matrices.group_blocks
+            return ceil_div(blocks, device.multiprocessors) * (
+                self.passes * one_pass + _PASS_CYCLES
+            )
+        shares = matrices.other_warps // self.row_warps
+        steps = ceil_div(math.prod(self.halo.box), shares * 32 // problem.dtype.itemsize)
+        loads = _UNIT_CYCLES * (self.halo.units + self.gradient_halo.units)
+        box = _PASS_CYCLES + loads + matrices.warps * steps * self.step_cycles()
+        splits, blocks = filter_gradient_splits(self, device)
+        waves = ceil_div(splits * blocks, device.multiprocessors)
+        return waves * (ceil_div(self.box_count, splits) + 1) * box
+
 
 def _room(device: Device, resident_blocks: int) -> int:
     return (device.shared_bytes + 1024) // resident_blocks - 1024
@@ -186,14 +204,9 @@ def for_convolution(problem: Problem, device: Device) -> Tiling:
                 if halo.bytes + table_bytes <= room and table_bytes <= 8192:
                     yield Tiling(matrices, halo, count, matrices.other_warps)
 
-    def cycles(tiling: Tiling) -> float:
-        products = matrices.warps * tiling.steps * tiling.step_cycles()
-        one_pass = _PASS_CYCLES + _UNIT_CYCLES * tiling.halo.units + products
-        blocks = tiling.box_count * matrices.column_blocks * matrices.group_blocks
-        return ceil_div(blocks, device.multiprocessors) * (tiling.passes * one_pass + _PASS_CYCLES)
-
     volumes = [count * rows for count in counts]
-    return min(candidates([*volumes, volumes[0] // 2, volumes[0] // 4, 1]), key=cycles)
+    every = candidates([*volumes, volumes[0] // 2, volumes[0] // 4, 1])
+    return min(every, key=lambda tiling: tiling.cycles(device))
 
 
 def filter_gradient_splits(tiling: Tiling, device: Device) -> tuple[int, int]:
@@ -221,13 +234,5 @@ def for_filter_gradient(problem: Problem, device: Device) -> Tiling:
                     if tiling.filter_gradient_bytes <= room:
                         yield tiling
 
-    def cycles(tiling: Tiling) -> float:
-        shares = matrices.other_warps // tiling.row_warps
-        steps = ceil_div(math.prod(tiling.halo.box), shares * 32 // width)
-        loads = _UNIT_CYCLES * (tiling.halo.units + tiling.gradient_halo.units)
-        box = _PASS_CYCLES + loads + matrices.warps * steps * tiling.step_cycles()
-        splits, blocks = filter_gradient_splits(tiling, device)
-        waves = ceil_div(splits * blocks, device.multiprocessors)
-        return waves * (ceil_div(tiling.box_count, splits) + 1) * box
-
-    return min(list(candidates(alone=False)) or candidates(alone=True), key=cycles)
+    every = list(candidates(alone=False)) or candidates(alone=True)
+    return min(every, key=lambda tiling: tiling.cycles(device))

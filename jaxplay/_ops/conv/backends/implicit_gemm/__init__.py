@@ -54,7 +54,7 @@ def pads_in_place(problem: Problem, policy: Policy) -> bool:
 
 def runs_pass(problem: Problem, policy: Policy) -> bool:
     assert policy.device is not None and problem.channel_pass is not None
-    if _with_whole_rows(problem, narrowest=2) != problem:
+    if with_whole_rows(problem, narrowest=2) != problem:
         return False
     if ceil_div(problem.shape(problem.role)[-1], PANEL) > policy.device.multiprocessors:
         return False  # A block keeps to one tile of channels.
@@ -78,7 +78,7 @@ def runs_prologue(problem: Problem, policy: Policy) -> bool:
     if problem.padding_mode != "zeros" and not pads_in_place(problem, policy):
         return False
     # The prologue reads its input before any cast, and no padded copy of it.
-    if problem.under(policy) != problem or _with_whole_rows(problem, narrowest=2) != problem:
+    if problem.under(policy) != problem or with_whole_rows(problem, narrowest=2) != problem:
         return False
     return tiling.choose(policy.device, problem).tiles.patch_rows > 0
 
@@ -91,7 +91,7 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     if ends_linearly and "residual" in x and x["residual"].dtype == problem.result_dtype:
         # The pass adds it more cheaply, and then has the staging buffer to itself.
         x = x.replace(residual=None, skip=x["residual"])
-    padded = _with_whole_rows(problem, min(each.dtype.itemsize for each in x.values()))
+    padded = with_whole_rows(problem, min(each.dtype.itemsize for each in x.values()))
     plan, symbol = LaunchPlan(policy.device), _TARGETS[problem.role]
     arrays = {
         role: _resize_channels(x[role.operand], role, problem, padded)
@@ -115,7 +115,7 @@ def product(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     return [_resize_channels(array, problem.role, padded, problem) for array in results]
 
 
-def _with_whole_rows(problem: Problem, narrowest: int) -> Problem:
+def with_whole_rows(problem: Problem, narrowest: int) -> Problem:
     """Pads the channels so that a row is a multiple of 16 bytes and no tile spans two groups.
 
     `narrowest` is the fewest bytes in an element of any operand.

@@ -11,6 +11,7 @@ from jaxplay._ops.conv.backends.implicit_gemm.tiles import (
     MAX_STAGES,
     PANEL_ROW_BYTES,
     STORED_BYTES,
+    gather_cycles,
     panel_channels,
     step_cycles,
 )
@@ -87,7 +88,11 @@ def choose(device: Device, problem: Problem) -> Tiling:
         sum_bytes = 2 * 4 if splits > 1 else problem.result_dtype.itemsize
         storing = sum_bytes * rows * tiles.channels / STORED_BYTES
         loading = 2 * (rows + tiles.channels) / _LOADED_BYTES
-        tile = steps * step_cycles(rows, tiles.channels, tiles.pixels, loading) + storing
+        step = step_cycles(rows, tiles.channels, tiles.pixels, loading) * width / 2
+        gathering = (
+            min(tiles.warpgroups * tiles.blocks, row_blocks) * tiles.pixels * gather_cycles(problem)
+        )
+        tile = steps * max(step, gathering) + storing
         return Tiling(tiles, splits, ceil_div(count * splits, device.multiprocessors) * tile)
 
     shapes = TF32_FILTER_SHAPES if width == 4 else FILTER_SHAPES

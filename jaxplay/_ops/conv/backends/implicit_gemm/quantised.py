@@ -69,9 +69,9 @@ def _is_faster(problem: Problem) -> bool:
         return max(products / _RATES[width], moved / eight_bits.BYTES_PER_SECOND)
 
     size, is_bounded = problem.dtype.itemsize, "input_bound" in problem.features
-    # The input is read and written. float32 would need a cast anyway, but a norm would not need a
-    # pass: 16-bit products can apply it as they load.
-    moved = inputs * 3 * (size == 2) + weights * (3 * size + 1)
+    # The input is read and written. float32 would need a cast anyway. A norm would not need a pass,
+    # but it slows 16-bit products as much as moving one more byte.
+    moved = inputs * (3 - (problem.prologue is not None)) * (size == 2) + weights * (3 * size + 1)
     return eight_bits.repays(seconds(2) - seconds(1), moved, _LAUNCHES + 3 * (not is_bounded))
 
 
@@ -85,7 +85,9 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
     applied = prologue.applied(problem.prologue, x)
     data, filter = (applied[name].astype(np.float32) for name in ("input", "filter"))
     *taps, inputs, outputs = range(filter.ndim)
-    peaks = float8.largest(filter, taps)
+    # Unless the filter is flattened, XLA transposes it for this too, which is far slower.
+    rows = filter.reshape(problem.taps, -1)
+    peaks = float8.largest(rows, [0]).reshape(*[1] * len(taps), *filter.shape[-2:])
     of_outputs = float8.scale_for(peaks.max(inputs, keepdims=True))
     filter, of_inputs = float8.quantised(filter * (1 / of_outputs), [outputs], peaks / of_outputs)
     of_inputs = of_inputs.ravel()

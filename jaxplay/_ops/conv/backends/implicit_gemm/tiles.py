@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxplay._base.integers import ceil_div, round_up
 from jaxplay._cuda.device import Device
+from jaxplay._dispatch import cost
 from jaxplay._ops.conv.backends import epilogue
 from jaxplay._ops.conv.backends.implicit_gemm import im2col, patches
 from jaxplay._ops.conv.spec import Problem, Role
@@ -37,17 +38,17 @@ GEMM_SHAPES = [
     GemmShape(blocks=1, channels=64),
 ]
 # The cost model's rates, for one multiprocessor and one cycle.
-_MULTIPLY_ADDS = 2048
 _LOADED_BYTES = 64
 STORED_BYTES = 16
 _MEMORY_BYTES = 17
 _PASS_RESULTS = 8  # The results that go through a channel pass.
 _LEAST_COLUMNS = 88  # A narrower product takes as long, because it waits for shared memory.
 
-# The cycles for each pixel that im2col gathers, and for each of a patch that has a prologue.
-_GATHER_CYCLES, _PROLOGUE_CYCLES = 3.3, 32
+# The cycles for im2col to gather a panel's row: one within a cache line, one that may straddle two,
+# and one that ends inside a sector.
+_GATHER_CYCLES, _STRADDLING_CYCLES, _SPLIT_SECTOR_CYCLES = 3.3, 5.5, 8
+_PROLOGUE_CYCLES = 32  # For each pixel of a patch.
 _TILE_CYCLES = 200  # What a tile on patches takes to start.
-_LAUNCH_CYCLES = 4000
 
 _SHORT_SUM_STEPS = 8  # A sum with no more steps waits for memory, and not for its products.
 
@@ -99,7 +100,7 @@ def padded_products(read: int, written: int, element_bytes: int) -> int:
 
 
 def step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
-    return depth * max(rows * columns / _MULTIPLY_ADDS, loading)
+    return depth * max(rows * columns / cost.MULTIPLY_ADDS, loading)
 
 
 def gemm_layout(
@@ -159,7 +160,14 @@ def choose(device: Device, problem: Problem) -> Tiling:
 def gains_by_splitting_before_pass(device: Device, problem: Problem) -> bool:
     """Whether a split sum repays the launch of a standalone channel pass, which it would need."""
     alone = choose(device, problem.with_pass(None))
-    return alone.splits > 1 and alone.cycles + _LAUNCH_CYCLES < choose(device, problem).cycles
+    return alone.splits > 1 and alone.cycles + cost.LAUNCH < choose(device, problem).cycles
+
+
+def gather_cycles(problem: Problem) -> float:
+    row = problem.group_channels[0] * problem.dtype.itemsize
+    if row % _SLICE_BYTES:
+        return _SPLIT_SECTOR_CYCLES
+    return _STRADDLING_CYCLES if row % PANEL_ROW_BYTES and PANEL_ROW_BYTES % row else _GATHER_CYCLES
 
 
 def _panels(problem: Problem) -> int:
@@ -246,7 +254,7 @@ class _Gemm:
         cycles = self._cycles(tiles, steps, rounds)
         if splits > 1:  # The float32 partial sums leave from registers, and a launch adds them.
             moved = 4 * splits * math.prod(self.problem.shape(self.problem.role))
-            cycles += _LAUNCH_CYCLES + 2 * moved / (_MEMORY_BYTES * self.device.multiprocessors)
+            cycles += cost.LAUNCH + 2 * moved / (_MEMORY_BYTES * self.device.multiprocessors)
         return Tiling(tiles, splits, skips_taps, cycles)
 
     def with_tail(self, whole: Tiling) -> Tiling:
@@ -260,7 +268,7 @@ class _Gemm:
         full = (int(rounds) - 1) * self.device.multiprocessors // self._channel_tiles(tiles)
         pixels = (self._count(tiles) // self._channel_tiles(tiles) - full) * tiles.pixels
         count = pixels // small.pixels * self._channel_tiles(small)
-        cycles = whole.cycles * (1 - 1 / rounds) + 2 * _LAUNCH_CYCLES
+        cycles = whole.cycles * (1 - 1 / rounds) + 2 * cost.LAUNCH
         cycles += self._cycles(small, self.steps, ceil_div(count, self.device.multiprocessors))
         gains = full > 0 and cycles < _TAIL_SHARE * whole.cycles and self.can_run(small)
         return whole._replace(cycles=cycles, tail=(small, pixels)) if gains else whole
@@ -283,19 +291,19 @@ class _Gemm:
             rows = tiles.patch_rows / patches.Patches(self.launches[0], tiles.pixels).taps
             least = rows * _PROLOGUE_CYCLES * has_prologue
         else:
-            rows, least = tiles.pixels, tiles.pixels * _GATHER_CYCLES
+            rows, least = tiles.pixels, tiles.pixels * gather_cycles(self.problem)
             if has_prologue:  # XLA reads and writes the input first.
                 moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
-                before = _LAUNCH_CYCLES + moved / (_MEMORY_BYTES * self.device.multiprocessors)
+                before = cost.LAUNCH + moved / (_MEMORY_BYTES * self.device.multiprocessors)
         columns, loading = max(tiles.channels, _LEAST_COLUMNS), 2 * (rows + filter_rows) / rate
         step = max(step_cycles(tiles.pixels, columns, PANEL, loading) * self.depth, least)
         step *= _HELD_SHARE if tiles.held_steps else 1
 
-        results = tiles.pixels * tiles.channels
+        results = tiles.pixels * min(tiles.channels, self.outputs)
         tile = steps * step + results / STORED_BYTES
         if self.defers_pass:  # Only what is staged can wait.
             staged = tiles.staging_panels * _STAGING_PANEL_BYTES / self.staged_bytes
-            tile += (results - staged) / _PASS_RESULTS
+            tile += max(results - staged, 0) / _PASS_RESULTS
         return before + rounds * (tile + _TILE_CYCLES * bool(tiles.patch_rows))
 
     def _channel_tiles(self, tiles: GemmTiles) -> int:
