@@ -1,5 +1,6 @@
 """What a back end of any operation tells the selector."""
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -13,15 +14,24 @@ from jaxplay._dispatch.settings import Policy
 Problem = TypeVar("Problem", contravariant=True)  # An operation's description of one call.
 
 
+class Drawback(enum.IntEnum):
+    """Why a candidate runs only if every other has as bad a one, however fast it is."""
+
+    NONE = 0
+    LESS_EXACT = 1
+    UNRELIABLE = 2
+    NOT_ASKED_FOR = 3
+
+
 class Estimate(NamedTuple):
     """The time that a candidate is expected to take, in the cycles of `cost.py`."""
 
     cycles: float
     because: str = ""  # Why it wins, if that is not for its time.
+    drawback: Drawback = Drawback.NONE
 
 
-# Neither an estimate nor a measurement prefers such a candidate, as it is less exact than is due.
-LAST_RESORT = Estimate(math.inf)
+LAST_RESORT = Estimate(math.inf, drawback=Drawback.NOT_ASKED_FOR)
 
 
 class Candidate(NamedTuple):

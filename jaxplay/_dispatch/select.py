@@ -10,7 +10,7 @@ import jax
 
 from jaxplay._base.reasons import Reason
 from jaxplay._cuda.device import missing_tools
-from jaxplay._dispatch.backend import LAST_RESORT, Backend, Candidate, Estimate, Problem
+from jaxplay._dispatch.backend import Backend, Candidate, Estimate, Problem
 from jaxplay._dispatch.cost import CYCLES_PER_MICROSECOND
 from jaxplay._dispatch.features import Pass
 from jaxplay._dispatch.settings import Policy
@@ -121,9 +121,11 @@ class Selector(Generic[Problem]):
         self, problem: Problem, policy: Policy, passes: Sequence[Pass]
     ) -> dict[str, tuple[str, Candidate]]:
         """The candidates that a measurement may choose, by name, each with its back end."""
-        able = self._able(problem, policy, passes)
+        able = [
+            each for each in self._able(problem, policy, passes) if not each[1].estimate.drawback
+        ]
         most = _HOPELESS * min((each.estimate.cycles for _, each in able), default=0)
-        return {each.name: (name, each) for name, each in able if each.estimate.cycles < most}
+        return {each.name: (name, each) for name, each in able if each.estimate.cycles <= most}
 
     def tuning_key(self, choice: Choice, problem: Problem, policy: Policy) -> str | None:
         """The call's name in a tuning file, or None if measurements do not apply to it."""
@@ -188,8 +190,10 @@ class Selector(Generic[Problem]):
         self, problem: Problem, policy: Policy, passes: Sequence[Pass]
     ) -> tuple[str, Candidate]:
         able = self._able(problem, policy, passes)
-        (name, best), *others = sorted(able, key=lambda each: each[1].estimate.cycles)
-        if best.estimate.because or not others or others[0][1].estimate == LAST_RESORT:
+        (name, best), *others = sorted(
+            able, key=lambda each: (each[1].estimate.drawback, each[1].estimate.cycles)
+        )
+        if best.estimate.because or not others or others[0][1].estimate.drawback:
             return name, best
         second = others[0][1]
         own, other = (each.estimate.cycles / CYCLES_PER_MICROSECOND for each in (best, second))

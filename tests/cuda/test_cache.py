@@ -15,7 +15,7 @@ import jaxplay
 from jaxplay._cuda import cache, compile
 from jaxplay._cuda.arguments import ArgumentLayout
 from jaxplay._cuda.kernel import Kernel, included_by
-from jaxplay._ops.conv.backends import partials
+from jaxplay._ops.conv.backends import epilogue, partials
 from tests.support.helpers import lower_for_cuda, shaped
 
 
@@ -115,6 +115,7 @@ def test_a_kernel_depends_on_the_headers_that_it_includes_and_no_others():
 
 
 def small_kernel(dtype, **arguments):
+    fused, of_epilogue = epilogue.omitted(np.dtype(dtype))
     layout = ArgumentLayout(
         {
             "partials": None,
@@ -122,10 +123,12 @@ def small_kernel(dtype, **arguments):
             "values": np.int64(0),
             "split_stride": np.int64(0),
             "splits": 0,
+            "channels": 0,
+            "epilogue": of_epilogue,
         }
         | arguments
     )
-    config = partials._Config(np.dtype(dtype), ways=4)
+    config = partials._Config(fused, ways=4)
     kernel = Kernel("sum", "conv/sum_partials.cuh", "SumPartials", config, 256, 4096)
     return dataclasses.replace(kernel, fields=tuple(layout.fields), argument_bytes=len(layout.data))
 

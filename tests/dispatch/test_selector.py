@@ -1,5 +1,6 @@
 """`jaxplay.backends.cuda`, and what happens when a part of the toolchain is missing."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -13,12 +14,14 @@ import pytest
 
 import jaxplay
 from jaxplay._cuda import compile, device, extension
+from jaxplay._ops.conv.backends import estimates
 from jaxplay.backends import cuda
 from tests.support.helpers import (
     kernel_calls,
     lower_for_cuda,
     normal,
     on_cpu,
+    patched,
     recording,
     shaped,
     training,
@@ -100,7 +103,7 @@ EVERY_PRODUCT = ["filter_grad", "fwd", "input_grad"]
     ("x", "w", "stride", "kind", "products"),
     [
         ((256, 28, 28, 128), (3, 3, 128, 128), 1, "conv", EVERY_PRODUCT),
-        ((256, 56, 56, 128), (3, 3, 128, 128), 2, "conv", ["filter_grad", "fwd"]),
+        ((256, 56, 56, 128), (3, 3, 128, 128), 2, "conv", EVERY_PRODUCT),
         ((8, 224, 224, 3), (7, 7, 3, 64), 2, "direct_conv", EVERY_PRODUCT),
         ((8, 56, 56, 128), (31, 31, 1, 128), 1, "direct_conv", EVERY_PRODUCT),
         ((8, 4096, 768), (4096, 1, 768), 1, "direct_conv", EVERY_PRODUCT),
@@ -119,16 +122,22 @@ def test_automatic_choice_is_made_for_each_product(hopper, x, w, stride, kind, p
 
 
 @pytest.mark.nvrtc
-@pytest.mark.parametrize(
-    ("channels", "reason"),
-    [(8, "few channels"), (24, "gains more than its padding costs"), (128, "many channels")],
-)
-def test_the_reason_for_a_kernel_suits_its_channels(hopper, caplog, channels, reason):
-    x = shaped(1, 512, 512, channels, dtype="float32")
-    w = shaped(3, 3, channels, channels, dtype="float32")
+def test_the_reason_for_a_choice_gives_two_estimates(hopper, caplog):
     with recording(), caplog.at_level("INFO", "jaxplay"):
-        lower_for_cuda(lambda *a: jaxplay.conv(*a, stride=2, padding="SAME"), x, w)
-    assert reason in caplog.text
+        lower_for_cuda(jaxplay.conv, shaped(8, 512, 512, 8), shaped(3, 3, 8, 8))
+    own, other = re.search(
+        r"on direct, because it should take (\d+) us, and \w+ (\d+)", caplog.text
+    ).groups()
+    assert 20 < int(own) < int(other)  # Moving the arrays takes 22 us.
+
+
+@pytest.mark.nvrtc
+def test_no_filter_gradient_that_implicit_gemm_can_run_goes_to_cudnn(hopper):
+    """XLA's transpose of that one can start too early, which gave MobileNetV2 a NaN."""
+    step = training(jaxplay.conv)
+    with patched(estimates, "_XLA_MARGIN", 0.01):
+        rows = jaxplay.explain(step, shaped(256, 112, 112, 32), shaped(1, 1, 32, 16)).rows
+    assert {row.op for row in rows if row.backend != "xla"} == {"conv_filter_grad"}
 
 
 @pytest.mark.nvrtc

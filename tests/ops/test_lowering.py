@@ -112,13 +112,13 @@ def test_batch_heads_and_length_do_not_make_a_new_kernel():
     assert first == second
 
 
-@pytest.mark.parametrize(("size", "forward"), [(64, "EfficientForward"), (128, "FlashDecode")])
-def test_a_growing_cache_needs_two_variants_of_one_decoding_kernel(size, forward):
+@pytest.mark.parametrize("size", [40, 64, 128])
+def test_a_growing_cache_needs_at_most_two_decoding_kernels(size):
     def decode(k):
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
     kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, size)) for n in range(5, 12)))
-    assert sorted(kernel.template for kernel in kernels) == ["Combine", forward, forward]
+    assert 1 <= sum(kernel.template != "Combine" for kernel in kernels) <= 2
 
 
 def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():

@@ -155,12 +155,11 @@ struct FlashBackward {
           value_gradient, all_weights.columns(),
           shared.output_gradients[stage].columns(warpgroup * kOwnValue / kPanel), true);
       wgmma_commit();
-      if constexpr (kHasTwo) wgmma_wait<2>(early.sums), early.template add<0, 4>();
+      if constexpr (kHasTwo) wgmma_wait<2>(early.sums), early.template add<0, 8>();
       wgmma_fence();
       gemm<Element, kQueries>(key_gradient, all_score_gradients.columns(),
                               shared.queries[stage].columns(warpgroup * kOwnHead / kPanel), true);
       wgmma_commit();
-      if constexpr (kHasTwo) early.template add<4, 8>();
       wgmma_wait<0>(last_piece);
       // In the next step, ptxas would take a product's own registers to be still in flight.
       UNROLL for (int i = 0; i < late.sums.kSize; ++i) late.sums[i] = last_piece[i] + 0.0f;

@@ -26,11 +26,12 @@ struct Mainloop {
     } else {
       // The registers have room for a second copy only in bfloat16, which errs far less than FP8.
       PackedFragment<COLUMNS> earlier[BLOCKS] = {};
-      NO_UNROLL for (int first = 0;; first += kFp8Steps) {
-        sum_steps<DEPTH>(pipeline, first, imin(first + kFp8Steps, steps), left, right, before,
-                         meanwhile);
+      // The warpgroups set their sums aside at different steps, so that one always multiplies.
+      int end = warp_index() / 4 % 2 ? kFp8Steps : kFp8Steps / 2;
+      NO_UNROLL for (int first = 0;; first = end, end += kFp8Steps) {
+        sum_steps<DEPTH>(pipeline, first, imin(end, steps), left, right, before, meanwhile);
         UNROLL for (int i = 0; i < BLOCKS; ++i) sums[i].template add<BFloat16>(earlier[i]);
-        if (first + kFp8Steps >= steps) break;
+        if (end >= steps) break;
         UNROLL for (int i = 0; i < BLOCKS; ++i) earlier[i] = sums[i].template packed<BFloat16>();
       }
     }

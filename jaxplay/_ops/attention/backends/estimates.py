@@ -51,6 +51,7 @@ _ON_XLA = {
 }
 # The cycles to widen an element of an 8-bit cache: once in shared memory, or in each warp.
 _WIDENING, _WIDENING_IN_A_WARP = 0.1, 0.03
+_STEP_LATENCY = 700
 _GATHERING = 1100  # What a step on listed keys waits, in a block that has no others beside it.
 
 
@@ -167,9 +168,10 @@ def of_efficient(request: Request, policy: Policy) -> Estimate:
     steps = work.steps(height, width, packs)
     tile = rates.tile * (width if work.is_backward else height) / 16
     loads = steps.times(cost.overlapped(step, loaded * rates.line), tile)
-    return Estimate(
-        work.total(rates, loads.tiles * loads.mean / work.device.multiprocessors, sums_queries)
-    )
+    # A lone block waits in every step, until splitting its tile repays another launch.
+    alone = min(steps.most * _STEP_LATENCY, 2 * cost.LAUNCH)
+    working = max(loads.tiles * loads.mean / work.device.multiprocessors, alone)
+    return Estimate(work.total(rates, working, sums_queries))
 
 
 def of_cudnn(request: Request, policy: Policy) -> Estimate:

@@ -9,7 +9,7 @@ from jaxplay._ops.attention.launch.call import Call
 _FEW_TILES = 8  # A head with no more spends much of its time waiting for memory.
 
 
-def _section_bytes(call: Call) -> int:
+def section_bytes(call: Call) -> int:
     """Half of the L2 cache, which has at most 6 MB on 8.6 and 8.7, and about 50 elsewhere."""
     return (3 if call.device.compute_capability in ((8, 6), (8, 7)) else 24) << 20
 
@@ -31,7 +31,7 @@ def schedule(
     all_heads = call.sizes.batch * heads
     section, least_in_last = 1, 1
     if call.is_masked or counter is not None:
-        most = _section_bytes(call) // head_bytes
+        most = section_bytes(call) // head_bytes
         if tiles_per_head <= _FEW_TILES:
             # A head's first tile fetches what its others find in the L2 cache. Within half a wave
             # they run together, so memory and the tensor cores are busy at once and not in turns.
@@ -42,7 +42,7 @@ def schedule(
         # Tiles that start together pass through their head in step, and share each load. After
         # earlier sections they start apart, and overfilling the L2 cache costs more than the wait.
         if all_heads > least_in_last:
-            least_in_last = min(least_in_last, max(1, 2 * _section_bytes(call) // head_bytes))
+            least_in_last = min(least_in_last, max(1, 2 * section_bytes(call) // head_bytes))
     if side_by_side:
         section = max(section, heads)
     last = max(all_heads - least_in_last, 0) // section
@@ -68,7 +68,7 @@ def _shares_large_bias(call: Call) -> bool:
     bias = call.bias
     if bias is None or math.prod(bias.shape[:-3]) > 1 or bias.shape[-2] == 1:
         return False
-    return bias.size * bias.dtype.itemsize > _section_bytes(call) // 16
+    return bias.size * bias.dtype.itemsize > section_bytes(call) // 16
 
 
 def persistent_blocks(call: Call, tiles: int) -> int:

@@ -8,7 +8,7 @@ import jax
 
 from jaxplay._base.reasons import Reason
 from jaxplay._dispatch import cost
-from jaxplay._dispatch.backend import LAST_RESORT, Candidate, Estimate
+from jaxplay._dispatch.backend import Candidate, Drawback, Estimate
 from jaxplay._dispatch.features import TRAINING, Pass
 from jaxplay._dispatch.select import Choice, Selector
 from jaxplay._dispatch.settings import Policy, Switches
@@ -62,10 +62,8 @@ class _Backend:
         if self._takes_8_bits(problem, policy):
             estimate = Estimate(0, "it multiplies in 8 bits")
         elif ranks and not problem.is_empty:
-            is_ruled_out = self._is_last_resort(
-                transposed.as_strided(problem.under(policy)), policy
-            )
-            estimate = LAST_RESORT if is_ruled_out else Estimate(self.cycles(problem, policy))
+            drawback = self._drawback(transposed.as_strided(problem.under(policy)), policy)
+            estimate = Estimate(self.cycles(problem, policy), drawback=drawback)
         return [Candidate(self.name, estimate, self._run)]
 
     def cycles(self, problem: Problem, policy: Policy) -> float:
@@ -92,23 +90,27 @@ class _Backend:
         bare = self.bare_cycles(own, policy)
         return bare + sum(cost.of_pass(size, policy.device) for size in passes)
 
-    def _is_last_resort(self, problem: Problem, policy: Policy) -> bool:
-        """Whether the results may be worse than another back end's, however fast it is."""
+    def _drawback(self, problem: Problem, policy: Policy) -> Drawback:
+        is_stencil = limits.prefers_true_float32(problem, policy)
         if self.kernels is fft:  # A transform's error and its NaNs spread beyond a window.
-            return not policy.arithmetic.is_fast or problem.taps < limits.LONG_FILTER_TAPS
+            is_allowed = policy.arithmetic.is_fast and problem.taps >= limits.LONG_FILTER_TAPS
+            return Drawback.NONE if is_allowed else Drawback.NOT_ASKED_FOR
         if self.kernels is not None:
             rounds = self.kernels is implicit_gemm or direct.rounds_to_tf32(problem, policy)
-            return rounds and limits.prefers_true_float32(problem, policy)
+            return Drawback.LESS_EXACT if rounds and is_stencil else Drawback.NONE
         # XLA repeats only under a flag, and it is very slow or fails on huge arrays and filters.
         is_huge = any(math.prod(problem.shape(role)) >= 2**31 for role in Role)
         if policy.deterministic or is_huge or toeplitz.suits(problem):
-            return True
-        # XLA transposes cuDNN's filter gradient, in a kernel that can start to read it too early.
-        # See docs/limits.md. implicit_gemm is as fast.
-        is_exposed = problem.role == Role.FILTER and not limits.prefers_true_float32(
-            problem, policy
-        )
-        return is_exposed and not SELECTOR.why_not("implicit_gemm", problem, policy, TRAINING)
+            return Drawback.UNRELIABLE
+        # XLA transposes cuDNN's filter gradient, in a kernel that can read it before it is whole.
+        # See "Numbers" in docs/limits.md. implicit_gemm is as fast.
+        if (
+            problem.role == Role.FILTER
+            and not is_stencil
+            and not SELECTOR.why_not("implicit_gemm", problem, policy, TRAINING)
+        ):
+            return Drawback.UNRELIABLE
+        return Drawback.NONE
 
     def runs_pass(self, problem: Problem, policy: Policy) -> bool:
         """Whether the product's own kernel runs the problem's channel pass."""

@@ -166,7 +166,7 @@ def test_what_surrounds_a_norm(name):
 
 def test_in_inference_a_gate_pools_in_the_epilogue():
     rows = jaxplay.explain(
-        jaxplay.accelerate(SURROUNDINGS["silu comes before a gate"][0]), *inputs()
+        jaxplay.accelerate(SURROUNDINGS["silu comes before a gate"][0]), *inputs((8, 64, 64, WIDTH))
     ).rows
     assert [row.op for row in rows] == ["conv", "conv"]
     assert rows[0].reasons[-1] == "it also sums a norm's statistics."

@@ -84,7 +84,7 @@ def _tiles(call: Call, overlaid: bool) -> Iterator[BackwardTiles]:
     grids = [(1, 1, 1), (2, 1, 1), (4, 1, 1), (8, 1, 1), (4, 1, 2), (8, 1, 2)]
     grids += [(warps, 1, 1) for warps in (3, 5, 6) if warps == ceil_div(sizes.keys, 16)]
     if sizes.head_size + sizes.value_size > 128:
-        grids += [(1, 2, 1), (2, 2, 1), (4, 2, 1), (1, 4, 1), (2, 4, 1), (2, 4, 2)]
+        grids += [(1, 2, 1), (2, 2, 1), (4, 2, 1), (4, 2, 2), (1, 4, 1), (2, 4, 1), (2, 4, 2)]
     for (down, across, blocks), queries, stages in itertools.product(grids, (16, 32, 64), (1, 2)):
         if overlaid and (across == 1 or stages == 2):
             continue

@@ -19,7 +19,7 @@ from jaxplay._ops.attention.launch.derivatives.backward_splits import Splits
 from jaxplay._ops.attention.launch.derivatives.saved import Saved
 from jaxplay._ops.attention.launch.options import Options
 from jaxplay._ops.attention.launch.positions import PANEL
-from jaxplay._ops.attention.launch.schedule import persistent_blocks
+from jaxplay._ops.attention.launch.schedule import persistent_blocks, section_bytes
 from jaxplay._ops.attention.offsets.row_sums import ErrorsConfig
 from jaxplay._ops.attention.operands import Operands
 from jaxplay._ops.attention.spec import Spec
@@ -33,6 +33,7 @@ _ORDER = BlockOrder((8, 4, 2, 2), queries=(1, 3), features=(2, 0))
 _TILE_COST = 128  # A tile's prologue and epilogue.
 _SHARE_COST = 384  # The same when dK and dV leave in float32, and are read again.
 _SUM_COST = 96  # Launching the kernel that adds the shares.
+_WIDE_MISS_COST = 1.35  # A query of a wide head that misses the L2 cache. Others do not notice.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,10 @@ def choose_splits(call: Call, tiles: BackwardTiles) -> Splits:
 
     def cost(splits: Splits) -> float:
         each, once = (_SHARE_COST, _SUM_COST) if splits.shares > 1 else (_TILE_COST, 0)
-        return splits.loads(call, steps).times(tiles.queries, each).on_busiest_of(blocks) + once
+        # Under a mask, tiles drift apart and all of a share's queries must stay in the L2 cache.
+        spills = call.is_masked and splits.streamed_bytes(call) > section_bytes(call)
+        step = tiles.queries * (_WIDE_MISS_COST if spills and tiles.keys == 64 else 1)
+        return splits.loads(call, steps).times(step, each).on_busiest_of(blocks) + once
 
     return min(backward_splits.candidates(call, steps, blocks), key=cost)
 

@@ -168,10 +168,7 @@ class BackwardPlan:
     def arguments(self, *, counts_tiles: bool) -> Struct:
         """The members that the main kernels' arguments share."""
         call, sizes, splits = self._call, self._call.sizes, self._splits
-        # A query is read with its output's gradient, and its float32 sums are added to.
-        width = call.query.dtype.itemsize
-        query_bytes = (4 + width) * sizes.head_size + width * sizes.value_size
-        share_bytes = ceil_div(sizes.group_rows * query_bytes, splits.shares)
+        share_bytes = splits.streamed_bytes(call)
         counter = self._counter if counts_tiles else None
         partial = (self.key_gradient, self.value_gradient) if splits.shares > 1 else (None, None)
         return {

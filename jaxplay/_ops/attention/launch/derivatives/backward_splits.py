@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxplay._base.integers import divisors
+from jaxplay._base.integers import ceil_div, divisors
 from jaxplay._ops.attention.launch.call import Call
 from jaxplay._ops.attention.launch.occupancy import Loads
 
 # What the shares' gradients may take on small calls, within the 64 MB that scratch may always have.
 _SPARE_BYTES = 48 << 20
+_ROW_BYTES = 64  # Room for a query's statistics, and for the padding of its sums.
 
 
 class Splits(NamedTuple):
@@ -18,6 +19,12 @@ class Splits(NamedTuple):
     @property
     def shares(self) -> int:
         return self.heads * self.queries
+
+    def streamed_bytes(self, call: Call) -> int:
+        """The bytes of a share's queries, their outputs' gradients and their float32 sums."""
+        sizes, width = call.sizes, call.query.dtype.itemsize
+        query_bytes = (4 + width) * sizes.head_size + width * sizes.value_size
+        return ceil_div(sizes.group_rows * query_bytes, self.shares)
 
     def loads(self, call: Call, steps: Loads) -> Loads:
         """The steps of all blocks, given those of one head's tiles."""
@@ -34,7 +41,9 @@ def candidates(call: Call, steps: Loads, workers: int) -> Iterator[Splits]:
     sizes, kv = call.sizes, call.kv
     tiles = steps.tiles * sizes.batch * sizes.key_heads
     share_bytes = 4 * (kv.key.bytes + kv.value.bytes) // kv.key.dtype.itemsize
-    room = _SPARE_BYTES + call.query.bytes // 2 + 2 * (kv.key.bytes + kv.value.bytes)
+    statistics = _ROW_BYTES * sizes.batch * sizes.heads * sizes.queries
+    room = _SPARE_BYTES + max(call.query.bytes - statistics, call.query.bytes // 2)
+    room += 2 * (kv.key.bytes + kv.value.bytes)
     # Beyond a few waves, the last one's idle blocks no longer count.
     most = min(room // share_bytes, 8 * workers // tiles)
     for heads in divisors(sizes.group, most):

@@ -99,7 +99,7 @@ def padded_products(read: int, written: int, element_bytes: int) -> int:
     return round_up(read, panel_channels(element_bytes)) * round_up(written, PANEL)
 
 
-def step_cycles(rows: int, columns: int, depth: int, loading: float) -> float:
+def step_cycles(rows: int, columns: float, depth: int, loading: float) -> float:
     return depth * max(rows * columns / cost.MULTIPLY_ADDS, loading)
 
 
@@ -296,7 +296,7 @@ class _Gemm:
                 moved = 2 * math.prod(self.problem.shape(Role.INPUT)) * self.problem.dtype.itemsize
                 before = cost.LAUNCH + moved / (_MEMORY_BYTES * self.device.multiprocessors)
         columns, loading = max(tiles.channels, _LEAST_COLUMNS), 2 * (rows + filter_rows) / rate
-        step = max(step_cycles(tiles.pixels, columns, PANEL, loading) * self.depth, least)
+        step = max(step_cycles(tiles.pixels, columns * self.depth, PANEL, loading), least)
         step *= _HELD_SHARE if tiles.held_steps else 1
 
         results = tiles.pixels * min(tiles.channels, self.outputs)
