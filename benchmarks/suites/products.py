@@ -1,6 +1,6 @@
 """Times each product of convolutions from real models, on jaxplay's kernels and on XLA.
 
-Automatic choice is made per product, and its rules come from this table.
+Automatic choice is made per product, and this table shows how well its estimates choose.
 """
 
 import math

@@ -161,7 +161,10 @@ def test_a_training_step_with_a_fused_norm(path):
         rows = jaxplay.tune(step, X, W, path=path).rows
     assert {row.op for row in rows} == {"conv", "conv_input_grad", "conv_filter_grad"}
     assert all(None not in row.microseconds.values() for row in rows)
-    assert {each for each in choices(step, X, W) if each[1]} == {("xla", "measured")}
+    assert {each for each in choices(step, X, W) if each[1]} == {
+        ("xla", "measured"),
+        ("implicit_gemm", "measured"),
+    }
     assert_close(jax.jit(step)(X, W), before, 2e-2)
 
 
