@@ -17,6 +17,7 @@ from jaxplay._ops.attention.backends import flash
 from jaxplay._ops.attention.backends.efficient.forward_tiles import WIDEST_SLICE
 from jaxplay._ops.attention.backends.flash.decode import is_decoding
 from jaxplay._ops.attention.backends.xla import math_chunks
+from jaxplay._ops.attention.eight_bits import rules as eight_bit_rules
 from jaxplay._ops.attention.inputs import Request
 from jaxplay._ops.attention.launch import occupancy
 from jaxplay._ops.attention.launch.kv_layout import LINE_BYTES
@@ -115,6 +116,8 @@ def of_flash(request: Request, policy: Policy) -> Estimate:
     work, x = _Work(request, policy), request.x
     sizes, rates, blocks = work.sizes, _FLASH[request.which], work.device.multiprocessors
     widest, is_wide = max(sizes.head_size, sizes.value_size), flash.is_wide(x) and not x.is_sparse
+    if not work.is_backward and eight_bit_rules.why_not(x, request.spec, policy) is None:
+        return Estimate(0, "it multiplies in 8 bits")
     if x.is_sparse and work.is_backward:
         return Estimate(0, "it adds up one gradient with atomics, and not three")
     if work.is_backward:
