@@ -299,7 +299,9 @@ class _Gemm:
         step = max(step_cycles(tiles.pixels, columns * self.depth, PANEL, loading), least)
         step *= _HELD_SHARE if tiles.held_steps else 1
 
-        results = tiles.pixels * min(tiles.channels, self.outputs)
+        # A store leaves out the empty end of a panel. A channel pass works on every column.
+        is_cut = self.outputs < tiles.channels and not self.has_pass
+        results = tiles.pixels * (tiles.channels - is_cut * (-self.outputs % PANEL))
         tile = steps * step + results / STORED_BYTES
         if self.defers_pass:  # Only what is staged can wait.
             staged = tiles.staging_panels * _STAGING_PANEL_BYTES / self.staged_bytes
