@@ -23,6 +23,7 @@ from jaxplay._codegen.nodes import Node, Stored
 from jaxplay._codegen.source import TYPES
 from jaxplay._jaxpr.jaxprs import Equation
 from jaxplay._jaxpr.sharding_types import vary_together
+from jaxplay._jaxpr.structure import ByStructure, by_structure
 from jaxplay._jaxpr.walker import Value, Walker, bind, kind_of, nested_jaxprs
 
 Made = TypeVar("Made")
@@ -99,13 +100,27 @@ def cached_for_each_mesh(make: Callable[..., Made]) -> Callable[..., Made]:
 
 def of_jaxpr(jaxpr: ClosedJaxpr, arguments: tuple[str, ...]) -> ScalarFunction:
     """Wraps a jaxpr that an `Evaluator` wrote, whose inputs are `arguments` and then arrays."""
+    try:
+        if structure := by_structure(jaxpr):
+            return dataclasses.replace(_remembered(structure, arguments), jaxpr=jaxpr)
+        return _with_expressions(_plain(jaxpr, arguments))
+    except NotCompilableError as reason:
+        return dataclasses.replace(_plain(jaxpr, arguments), why_not=str(reason), identity=object())
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered(structure: ByStructure, arguments: tuple[str, ...]) -> ScalarFunction:
+    """An eager call traces its function each time, because what that captures may have changed.
+
+    Finding the expressions takes longer than tracing, and need not be repeated.
+    """
+    return _with_expressions(_plain(structure.jaxpr, arguments))
+
+
+def _plain(jaxpr: ClosedJaxpr, arguments: tuple[str, ...]) -> ScalarFunction:
     arrays = jaxpr.in_avals[len(arguments) :]
     stored = tuple(Stored(i, tuple(x.shape), x.dtype) for i, x in enumerate(arrays))
-    plain = ScalarFunction(jaxpr, arguments, stored)
-    try:
-        return _with_expressions(plain)
-    except NotCompilableError as reason:
-        return dataclasses.replace(plain, why_not=str(reason), identity=object())
+    return ScalarFunction(jaxpr, arguments, stored)
 
 
 def _types(arrays: Sequence[Shaped]) -> list[jax.ShapeDtypeStruct]:

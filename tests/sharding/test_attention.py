@@ -114,12 +114,12 @@ def test_math_runs_on_a_split_cache_where_it_is(kind):
 @pytest.mark.half_slow
 def test_each_device_chooses_for_its_own_share(kind):
     """The whole call would go to `flash`, but a device has so few keys that `efficient` wins."""
-    arrays, specs = [np.tile(x, 4) for x in inputs(72, 128, 2, 2)], [P(), SEQUENCE, SEQUENCE]
+    arrays, specs = [np.tile(x, 4) for x in inputs(72, 256, 8, 8)], [P(), SEQUENCE, SEQUENCE]
     automatic, mesh = jaxplay.dot_product_attention, mesh_of(kind, x=8)
     assert jaxplay.explain(automatic, *arrays).rows[0].backend == "flash"
     assert jaxplay.explain(automatic, *placed(arrays, specs, mesh)).rows[0].backend == "efficient"
     text = checked(automatic, arrays, specs, mesh, attend, trains=False)
-    assert kernel_operands(text, "efficient_attention_fwd") == {((2, 72, 2, 64), (2, 16, 2, 64))}
+    assert kernel_operands(text, "efficient_attention_fwd") == {((2, 72, 8, 64), (2, 32, 8, 64))}
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,13 @@ from jaxplay._tools.explain import timing
 _TOLERANCE, _TOLERANCE_IN_TRUE_FLOAT32 = 3e-2, 1e-4
 
 Compiled = Callable[..., Any]
+
+
+class Checks(NamedTuple):
+    """The programs that make a call's operands, and that compare two candidates' results."""
+
+    operands: Compiled
+    difference: Compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +45,27 @@ class Contest:
         times: dict[str, float | None] = {estimate: 2, name: 1}
         table = Table([Entry(self.gpu, self.call, estimate, times)])
         policy = dataclasses.replace(self.eqn.params["policy"], tuning=table)
-        types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in self.eqn.invars]
         run = jax.jit(lambda sets: [self.trial.run(policy, *arrays) for arrays in sets])
         with quietly(True):
             return self._unless_it_fails(
-                name, lambda: run.lower([types] * timing.repeats(self.eqn)).compile()
+                name, lambda: run.lower([self._types] * timing.repeats(self.eqn)).compile()
             )
 
-    def measure(self, compiled: Sequence[Compiled | None]) -> Entry:
+    def compile_checks(self) -> Checks:
+        """Each takes about as long to compile as a candidate, so they are built beside those."""
+        run = functools.partial(self.trial.run, self.eqn.params["policy"])
+        with quietly(True):
+            results = jax.eval_shape(run, *self._types)
+        operands = jax.jit(functools.partial(timing.operands, self.eqn))
+        return Checks(operands.lower().compile(), _difference.lower(results, results).compile())
+
+    @property
+    def _types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in self.eqn.invars]
+
+    def measure(self, checks: Checks, compiled: Sequence[Compiled | None]) -> Entry:
         """Times the candidates that agree with the estimate's, which is the first."""
-        sets = [timing.operands(self.eqn)] * timing.repeats(self.eqn)
+        sets = [checks.operands()] * timing.repeats(self.eqn)
         is_exact = self.eqn.params["policy"].arithmetic.is_true_float32(sets[0][0].dtype)
         tolerance = _TOLERANCE_IN_TRUE_FLOAT32 if is_exact else _TOLERANCE
         (estimate, first), *rivals = zip(self.names, compiled)
@@ -55,7 +73,7 @@ class Contest:
         wanted, right = first(sets)[0], {estimate: first}
 
         def agrees(function: Compiled) -> bool:
-            return bool(_difference(function(sets)[0], wanted) <= tolerance)
+            return bool(checks.difference(function(sets)[0], wanted) <= tolerance)
 
         for name, function in rivals:
             if function and self._unless_it_fails(name, functools.partial(agrees, function)):

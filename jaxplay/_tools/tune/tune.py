@@ -98,14 +98,17 @@ def _measured(contests: Sequence[Contest]) -> Iterator[Entry]:
     """
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        pending = [[pool.submit(each.compile, name) for name in each.names] for each in contests]
+        pending = [
+            (pool.submit(each.compile_checks), [pool.submit(each.compile, x) for x in each.names])
+            for each in contests
+        ]
         compiled = []
-        for number, futures in enumerate(pending, 1):
+        for number, (checks, futures) in enumerate(pending, 1):
             _progress(f"compiling {number} of {len(contests)}")
-            compiled.append([each.result() for each in futures])
-        for number, (contest, functions) in enumerate(zip(contests, compiled), 1):
+            compiled.append((checks.result(), [each.result() for each in futures]))
+        for number, (contest, programs) in enumerate(zip(contests, compiled), 1):
             _progress(f"timing {number} of {len(contests)}")
-            yield pool.submit(contest.measure, functions).result()
+            yield pool.submit(contest.measure, *programs).result()
     finally:
         pool.shutdown(cancel_futures=True)
 

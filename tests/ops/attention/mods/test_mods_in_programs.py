@@ -150,6 +150,17 @@ def test_a_fresh_lambda_compiles_nothing(caplog):
     assert_close(before, attend(query, scale=0.0), 1e-5)
 
 
+def test_one_function_is_read_again_when_a_number_that_it_captures_changes():
+    (query,) = normal([(1, 9, 2, 4)], np.float32)
+    state = {}
+
+    def score_mod(score, *_):
+        return score * jnp.sign(jnp.reciprocal(state["zero"]))
+
+    for state["zero"], scale in ((0.0, 0.5), (-0.0, -0.5), (0.0, 0.5)):
+        assert_close(attend(query, score_mod=score_mod), attend(query, scale=scale), 1e-5)
+
+
 def test_functions_that_differ_only_in_their_derivative_are_kept_apart():
     (query,) = normal([(1, 9, 2, 4)], np.float32)
 

@@ -143,6 +143,14 @@ def test_of_equal_tiles_a_longer_plain_sum_takes_the_narrower(taps, activation, 
     assert [kernel.config.tiles.channels for kernel in kernels] == [channels]
 
 
+@pytest.mark.parametrize(("inputs", "outputs", "channels"), [(144, 24, 64), (24, 144, 192)])
+def test_a_tile_has_no_empty_panel_although_the_loads_would_hide_it(inputs, outputs, channels):
+    convolve = functools.partial(jaxplay.conv, implementation="implicit_gemm")
+    with with_multiprocessors(132), recording() as kernels:
+        jax.jit(convolve).lower(shaped(256, 56, 56, inputs), shaped(1, 1, inputs, outputs))
+    assert max(kernel.config.tiles.channels for kernel in kernels) <= channels
+
+
 def test_the_filter_gradient_repeats_bit_for_bit():
     x, w = normal([(8, 500, 64), (3, 64, 64)], np.float16)
     gradient = jax.jit(jax.grad(lambda w: jaxplay.conv(x, w, implementation="implicit_gemm").sum()))
