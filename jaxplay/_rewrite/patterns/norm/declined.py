@@ -20,6 +20,7 @@ _REASONS = {
     "type": "kernels take float16, bfloat16 and float32 alone.",
     "mesh": "kernels cannot be split over automatic mesh axes beside explicit or manual ones.",
     "mask": "it has a mask, and kernels sum over every pixel.",
+    "no_convolution": "it is in a checkpoint, a loop or a large jit that holds no convolution.",
     "other_form": (
         "accelerate knows only sums of an array and of its square, and then a scale and a shift "
         "that are the same at every pixel."
@@ -28,8 +29,16 @@ _REASONS = {
 _FARTHEST = 24  # The most equations between a sum and its square root, or its mask.
 
 
-def scopes(graph: Graph, shapes: Shapes, taken: Container[Equation]) -> dict[Equation, str]:
-    """The scope for the last sum of each norm that is not `taken`."""
+def scopes(
+    graph: Graph, shapes: Shapes, taken: Container[Equation] = (), otherwise: str = "other_form"
+) -> dict[Equation, str]:
+    """The scope for each of the `last_sums`. `otherwise` names the reason if a sum shows none."""
+    sums = last_sums(graph, shapes, taken)
+    return {eqn: _SCOPE + (_obstacle(graph, eqn) or otherwise) for eqn in sums}
+
+
+def last_sums(graph: Graph, shapes: Shapes, taken: Container[Equation] = ()) -> list[Equation]:
+    """The last sum of each norm that is not `taken`."""
     by_root = {
         root: eqn
         for eqn in graph.jaxpr.eqns
@@ -37,7 +46,7 @@ def scopes(graph: Graph, shapes: Shapes, taken: Container[Equation]) -> dict[Equ
         if shapes.spans_space(eqn.invars[0].aval.shape, eqn.params["axes"])
         if (root := _square_root_after(graph, eqn)) is not None
     }
-    return {eqn: _SCOPE + _obstacle(graph, eqn) for eqn in by_root.values()}
+    return list(by_root.values())
 
 
 def reason(eqn: Equation) -> str | None:
@@ -59,7 +68,7 @@ def _square_root_after(graph: Graph, start: Equation) -> Equation | None:
     return None
 
 
-def _obstacle(graph: Graph, eqn: Equation) -> str:
+def _obstacle(graph: Graph, eqn: Equation) -> str | None:
     aval = eqn.invars[0].aval
     if is_derivative(eqn):
         return "derivative"
@@ -67,7 +76,7 @@ def _obstacle(graph: Graph, eqn: Equation) -> str:
         return "type"
     if hidden_axes(aval.sharding.mesh):
         return "mesh"
-    return "mask" if _is_masked(graph.source(eqn.invars[0])) else "other_form"
+    return "mask" if _is_masked(graph.source(eqn.invars[0])) else None
 
 
 def _is_masked(summed: Source) -> bool:

@@ -18,6 +18,7 @@ from jaxplay._ops.conv.norm.step import Step
 from jaxplay._rewrite.patterns import images
 from jaxplay._rewrite.patterns.norm import declined, finder
 from jaxplay._rewrite.patterns.norm.collapsing import Collapsed
+from jaxplay._rewrite.patterns.norm.enclosed import EnclosedNorms
 from jaxplay._rewrite.patterns.norm.finder import Match, Output
 from jaxplay._rewrite.patterns.norm.layers import Earlier, Layers, beyond_autocast
 from jaxplay._rewrite.patterns.pattern import Body, Pattern
@@ -41,10 +42,12 @@ class Norms(Pattern):
         super().__init__(body, settings)
         graph, matches = body.graph, []
         self._declined: dict[Equation, str] = {}
+        self._enclosed: EnclosedNorms | None = None
         if settings is not None and (shapes := images.Shapes(graph.jaxpr)).sizes:
             taken = body.taken | body.dead
             matches = finder.find(graph, shapes, taken, body.also_read)
             self._declined = declined.scopes(graph, shapes, taken)
+            self._enclosed = EnclosedNorms(shapes)
             body.taken.update(taken - body.dead)
         self.layers = None if settings is None else Layers(body, settings, matches)
         self._statistics = {x.eqn: (match, x) for match in matches for x in match.statistics}
@@ -62,6 +65,9 @@ class Norms(Pattern):
         if eqn in self._declined:
             with jax.named_scope(self._declined[eqn]):
                 return bind(eqn, *map(self.body.read, eqn.invars))
+        if self._enclosed is not None and self._enclosed.holds(eqn):
+            marked = self._enclosed.marked(eqn)
+            return self.body.walker.run_as_declared(marked, self.body.operands(eqn))
         return None
 
     def _collapse(self, match: Match) -> Collapsed:

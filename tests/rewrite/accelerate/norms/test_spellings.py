@@ -215,6 +215,14 @@ def _weighted(y, _):
     return y * lax.rsqrt((y * y * present).sum(SPACE, keepdims=True))
 
 
+def _in_a_loop(y, gains):
+    return lax.fori_loop(0, 2, lambda _, y: jax.checkpoint(group_norm)(y, gains), y)
+
+
+def test_a_norm_with_no_convolution_in_its_loop_keeps_its_results():
+    assert_same(lambda x, w, gains: conv(_in_a_loop(conv(x, w), gains), w), inputs())
+
+
 @pytest.mark.parametrize(
     ("norm", "transformed", "words"),
     [
@@ -222,6 +230,10 @@ def _weighted(y, _):
         (_weighted, jaxplay.accelerate, ["it has a mask"]),
         (group_norm, lambda f: jaxplay.accelerate(training(f)), ["Write grad(accelerate(f))"]),
         (lambda y, _: y / jnp.sqrt((y**4).sum(SPACE))[:, None, None], jaxplay.accelerate, ["only"]),
+        (jax.checkpoint(group_norm), jaxplay.accelerate, ["holds no convolution"]),
+        # The backward computes it again.
+        (_in_a_loop, lambda f: training(jaxplay.accelerate(f)), ["holds no convolution"] * 2),
+        (jax.checkpoint(_masked), jaxplay.accelerate, ["it has a mask"]),
         (LOOKALIKES["over the channels"], jaxplay.accelerate, []),
         (group_norm, lambda f: f, []),
     ],
