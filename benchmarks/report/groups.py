@@ -7,7 +7,6 @@ from benchmarks.harness.results import Row
 MODES = {"fwd": "Forward", "train": "Training"}
 GROUPS = {
     "steps/unedited": "Unedited Flax models",
-    "steps/convnets": "Unedited convolutional networks",
     "steps/edited": "Models that call jaxplay",
     "calls/attention/dense": "Attention, dense",
     "calls/attention/irregular": "Attention, irregular",

@@ -62,7 +62,6 @@ def summary(rows: Rows, path: str, *groups: str) -> Table:
 def headline(rows: Rows, path: str, *groups: str) -> Table:
     against = {
         "steps/unedited": "The same code on stock JAX",
-        "steps/convnets": "The same code on stock JAX",
         "steps/edited": "Stock JAX, with cuDNN's attention",
         "calls/attention/dense": "The best of cuDNN, tokamax and FlashAttention-3",
         "calls/attention/programmable": "FlexAttention",

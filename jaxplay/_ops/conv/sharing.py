@@ -44,10 +44,7 @@ class ConvSharing(Sharing):
 
     def after_prologue(self, x: Operands) -> tuple["ConvSharing", Operands]:
         """Applies any prologue to a device's operands, and returns the sharing of the rest too."""
-        x, spec = (
-            prologue.applied(self._spec.prologue, x),
-            dataclasses.replace(self._spec, prologue=None),
-        )
+        spec, x = prologue.applied(self._spec, x)
         return ConvSharing(self._problem.without_prologue(), spec, x.names), x
 
     def can_split(self, label: str, sizes: Sequence[int], counts: Sequence[int]) -> bool:

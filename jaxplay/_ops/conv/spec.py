@@ -87,6 +87,9 @@ class Spec:
             self, activation=None, saves_preactivation=False, why_not_fused=None
         )
 
+    def without_prologue(self) -> "Spec":
+        return dataclasses.replace(self, prologue=None)
+
 
 @dataclasses.dataclass(frozen=True)
 class ChannelPass:

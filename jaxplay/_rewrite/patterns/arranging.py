@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 
-from jaxplay._rewrite.patterns.axes import Axis, Layout, View, flat
+from jaxplay._rewrite.patterns.axes import Axis, Layout, View, factors_of, flat
 from jaxplay._sharding import partition
 
 Numbers = tuple[int, ...]  # The numbers of some factors.
@@ -35,11 +36,19 @@ def rearranged(array: jax.Array, own: Axis, wanted: Layout) -> jax.Array:
     return arranged(tuple(factor.size for factor in factors), array, numbers[0], numbers[1:])
 
 
-def moved(array: jax.Array, own: View, wanted: View) -> jax.Array:
-    """Turns an array laid out as `own` into one that is laid out and sharded as `wanted`."""
-    aval = wanted.source.aval.update(dtype=array.dtype)
+def as_type(
+    array: jax.Array, own: Layout, wanted: Layout, aval: ShapedArray, summed: Axis = ()
+) -> jax.Array:
+    """Sums over some factors, and arranges the others as `wanted`, with the sharding of `aval`."""
+    axes = (summed, *wanted) if summed else wanted
 
     def move(array: jax.Array) -> list[jax.Array]:
-        return [rearranged(array, own.factors, (wanted.factors,)).reshape(aval.shape)]
+        array = rearranged(array, factors_of(own), axes)
+        return [array.sum(0) if summed else array]
 
     return partition.run_on_xla(move, [aval], array)[0]
+
+
+def moved(array: jax.Array, own: View, wanted: View) -> jax.Array:
+    """Turns an array laid out as `own` into one that is laid out and sharded as `wanted`."""
+    return as_type(array, own.layout, wanted.layout, wanted.source.aval.update(dtype=array.dtype))

@@ -17,9 +17,8 @@ from jaxplay._jaxpr.jaxprs import Equation
 from jaxplay._jaxpr.walker import Nested, nested_jaxprs, opened
 from jaxplay._ops.conv.primitive import NAMES
 from jaxplay._ops.conv.spec import Role
-from jaxplay._rewrite.patterns.arranging import rearranged
+from jaxplay._rewrite.patterns.arranging import as_type
 from jaxplay._rewrite.patterns.axes import Axis, Layout, count, factors_of, flat, fresh, regrouped
-from jaxplay._sharding import partition
 
 LAX_CONV = "conv_general_dilated"
 CONVOLUTIONS = (LAX_CONV, NAMES[Role.OUTPUT])
@@ -158,19 +157,6 @@ class Images:
 
 def _shape(layout: Layout) -> Shape:
     return tuple(map(count, layout))
-
-
-def as_type(
-    array: jax.Array, own: Layout, wanted: Layout, aval: ShapedArray, summed: Axis = ()
-) -> jax.Array:
-    """Sums over some factors, and arranges the others as `wanted`, with the sharding of `aval`."""
-    axes = (summed, *wanted) if summed else wanted
-
-    def move(array: jax.Array) -> list[jax.Array]:
-        array = rearranged(array, factors_of(own), axes)
-        return [array.sum(0) if summed else array]
-
-    return partition.run_on_xla(move, [aval], array)[0]
 
 
 def may_sum_images(shapes: Shapes, eqn: Equation) -> bool:

@@ -130,7 +130,7 @@ class _Backend:
     def _run(self, problem: Problem, policy: Policy, x: Operands) -> Sequence[jax.Array]:
         in_8_bits = self._takes_8_bits(problem, policy)
         if problem.prologue is not None and not (in_8_bits or self.runs_prologue(problem, policy)):
-            problem, x = problem.without_prologue(), prologue.applied(problem.prologue, x)
+            problem, x = prologue.applied(problem, x)
         if problem.channel_pass is not None and not self.runs_pass(problem, policy):
             (value,) = self._run(problem.with_pass(None), policy, x.without_pass)
             return standalone.run(problem.channel_pass, policy, value, x.of_pass, value.dtype)
@@ -198,7 +198,7 @@ def choose_to_run(policy: Policy, problem: Problem) -> Choice:
 def reference(problem: Problem, policy: Policy, x: Operands) -> list[jax.Array]:
     """Runs a product where no back end is chosen, as on a CPU. It rounds as a GPU would."""
     in_8_bits = quantised.why_not(problem, policy) is None
-    problem, x = problem.without_prologue(), prologue.applied(problem.prologue, x)
+    problem, x = prologue.applied(problem, x)
     if in_8_bits:
         problem, x = quantised.rounded(problem, x)
     return xla.product(problem, policy, x)

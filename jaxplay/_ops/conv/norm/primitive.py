@@ -109,7 +109,7 @@ def _value(x: Operands, role: Role, spec: Spec | None, **params: Any) -> jax.Arr
     """The array that the pass runs on."""
     if spec is None:
         return x["output"]
-    x, spec = prologue.applied(spec.prologue, x), dataclasses.replace(spec, prologue=None)
+    spec, x = prologue.applied(spec, x)
     return primitive.product(role, x.without_pass, spec=spec, **params)
 
 

@@ -13,8 +13,9 @@ from jaxplay._jaxpr.graph import Source
 from jaxplay._jaxpr.sharding_types import varying_over
 from jaxplay._ops.conv.norm import moments
 from jaxplay._ops.conv.norm.step import StepOperands
+from jaxplay._rewrite.patterns.arranging import as_type
 from jaxplay._rewrite.patterns.axes import count, factors_of, flat
-from jaxplay._rewrite.patterns.images import Images, as_type
+from jaxplay._rewrite.patterns.images import Images
 from jaxplay._rewrite.patterns.norm.forms import Form, Statistic
 
 # With more values in a channel, the reach is so far that FP8 has no range left for the usual ones.

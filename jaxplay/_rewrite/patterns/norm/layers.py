@@ -30,8 +30,9 @@ from jaxplay._ops.conv.operands import Operands
 from jaxplay._ops.conv.spec import ChannelPass, Problem, Role, Spec
 from jaxplay._precision import mode
 from jaxplay._rewrite.narrowing import OPT_OUT
+from jaxplay._rewrite.patterns.arranging import as_type
 from jaxplay._rewrite.patterns.axes import count, keeps_order
-from jaxplay._rewrite.patterns.images import CONVOLUTIONS, Images, as_type
+from jaxplay._rewrite.patterns.images import CONVOLUTIONS, Images
 from jaxplay._rewrite.patterns.norm.finder import Match
 from jaxplay._rewrite.patterns.pattern import Body
 
@@ -152,6 +153,7 @@ class Layers:
         if earlier is None and wanted is None and not defers:
             return convolve(x, spec, policy, aval.dtype)
 
+        select.choose(policy, problem).require(policy)
         x = for_kernels(x, aval.dtype)
         own = Layer(policy, earlier and earlier.step, Conv(spec, aval.dtype, defers), wanted)
         results = self._run(own, earlier, x.replace(input=None) if earlier else x, result)

@@ -82,7 +82,7 @@ def operands(problem: Problem, x: Operands, device: Device | None = None) -> Ope
     have no scales of their own, as the sum runs over them. Instead each moves the size of its
     weights over to the input, which evens out large inputs that meet small weights.
     """
-    applied = prologue.applied(problem.prologue, x)
+    _, applied = prologue.applied(problem, x)
     data, filter = (applied[name].astype(np.float32) for name in ("input", "filter"))
     *taps, inputs, outputs = range(filter.ndim)
     # Unless the filter is flattened, XLA transposes it for this too, which is far slower.
