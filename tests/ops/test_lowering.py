@@ -1,5 +1,6 @@
 """What a GPU would be given, checked without one."""
 
+import collections
 import functools
 import math
 import re
@@ -113,12 +114,14 @@ def test_batch_heads_and_length_do_not_make_a_new_kernel():
 
 
 @pytest.mark.parametrize("size", [40, 64, 128])
-def test_a_growing_cache_needs_at_most_two_decoding_kernels(size):
+def test_a_growing_cache_needs_at_most_two_decoding_kernels_of_a_back_end(size):
     def decode(k):
         return jaxplay.dot_product_attention(k[:, :1], k, k)
 
     kernels = set().union(*(kernels_of(decode, shaped(1, 3**n, 4, size)) for n in range(5, 12)))
-    assert 1 <= sum(kernel.template != "Combine" for kernel in kernels) <= 2
+    counts = collections.Counter(each.template for each in kernels if each.template != "Combine")
+    assert 1 <= max(counts.values()) <= 2
+    assert counts.total() <= 3  # Narrow heads move to `efficient` once they wait for memory.
 
 
 def test_one_kernel_serves_the_local_and_global_layers_of_a_scan():

@@ -50,6 +50,7 @@ _ON_XLA = {
     Pass.FORWARD: _Rates(1.2, 0.9, 0, 100, 2.2, 18000),
     Pass.BACKWARD: _Rates(1.2, 1.8, 0, 100, 1.0, 42000),
 }
+_XLA_MARGIN = 1.2  # XLA stores the scores, so it must be clearly faster.
 # The cycles to widen an element of an 8-bit cache: once in shared memory, or in each warp.
 _WIDENING, _WIDENING_IN_A_WARP = 0.1, 0.03
 _STEP_LATENCY = 700
@@ -214,4 +215,4 @@ def of_math(request: Request, policy: Policy) -> Estimate:
         2.5 if work.is_backward else 1
     )
     working = working / work.device.multiprocessors + cost.moving(moved, work.device)
-    return Estimate(rates.once * (chunks or 1) + working)
+    return Estimate(_XLA_MARGIN * (rates.once * (chunks or 1) + working))
