@@ -12,7 +12,6 @@ _BESIDE_FLASH_ATTENTION_2 = ["d128-4k-causal *", "d64-4k *", "d256-*", "decode-b
 # unmasked training, where fa3 can return NaN.
 _STRONG_ON = {
     "jaxplay": ["*"],
-    "jaxplay-auto": ["resnet-3x3-s2 train", "whisper-1d+* train"],  # Elsewhere it runs the kernels.
     "jaxplay-tuned": ["vae-*", "resnet-1x1 *"],  # These are close calls for the estimates.
     "jaxplay-mask": ["d128-1k-causal *", "d128-4k-causal *"],
     "jaxplay-mask-mod": ["d128-4k-causal *"],
