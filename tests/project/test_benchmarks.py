@@ -69,7 +69,7 @@ def test_every_peer_is_a_close_rival_somewhere_and_every_case_has_one():
     for name, operation in calls.OPERATIONS.items():
         work = [(case, mode) for case in CASES if case.operation == name for mode in case.modes]
         peers = [each for each in operation.IMPLEMENTATIONS if not each.startswith("jaxplay")]
-        for peer in operation.IMPLEMENTATIONS:
+        for peer in operation.IMPLEMENTATIONS.keys() - {"jaxplay-auto"}:  # The next test has that.
             assert any(is_close_rival(peer, *each) for each in work), peer
         for each in work:
             assert any(is_close_rival(peer, *each) for peer in peers), each

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxplay._ops.attention import parts
+from jaxplay._ops.attention.offsets import key_sample
 from jaxplay._ops.attention.operands import Operands
 from jaxplay._ops.attention.spec import Spec
 from jaxplay._precision import float8
@@ -43,19 +44,9 @@ def sampled(seen: jax.Array) -> jax.Array:
 
 
 def centre_of(sample: jax.Array, seen: jax.Array) -> jax.Array:
-    """A typical key (..., head, size), from the keys at the `sampled` positions.
-
-    It is a mean that weighs each key by the inverse of its length, so huge keys cannot draw it away
-    from the others. Zeros and keys that are not finite count as padding.
-    """
-    sample = sample.astype(np.float32)
-    lengths = jnp.linalg.norm(sample, axis=-1, keepdims=True)
-    counts = (
-        (lengths > 0) & (lengths < np.inf) & (seen[..., 0] < seen[..., 1])[..., None, None, None]
-    )
-    weights = jnp.where(counts, 1 / lengths, 0)
-    total = weights.sum(-3)
-    return (jnp.where(counts, sample, 0) * weights).sum(-3) / jnp.where(total == 0, 1, total)
+    """A typical key (..., head, size), from the keys at the `sampled` positions."""
+    is_seen = (seen[..., 0] < seen[..., 1])[..., None, None, None]
+    return key_sample.typical(key_sample.weighted_sum(sample, is_seen))
 
 
 def key_centre(x: Operands, seen: jax.Array) -> jax.Array:

@@ -12,11 +12,9 @@ _SAMPLED_KEYS = 64
 
 
 def of(key: jax.Array, gradient: jax.Array | None) -> jax.Array:
-    """Sums a few keys that some query sees, as (..., K, H + 1). The last feature sums the weights.
+    """The `weighted_sum` of a few keys that some query sees.
 
-    Each key is weighted by the inverse of its size, so that a huge one cannot spoil the queries
-    that do not see it. `gradient` is that of the keys or of the values, and tells which are seen.
-    With None, all are.
+    `gradient` is that of the keys or of the values, and tells which are seen. With None, all are.
     """
     is_seen = jnp.ones_like(key[..., 0], bool) if gradient is None else (gradient != 0).any(-1)
     *batch, keys, heads = is_seen.shape
@@ -24,15 +22,24 @@ def of(key: jax.Array, gradient: jax.Array | None) -> jax.Array:
     places = jnp.where(is_seen, lax.broadcasted_iota(np.int32, is_seen.shape, len(batch)), -1)
     places = jnp.pad(places, [*[(0, 0)] * len(batch), (0, -keys % run), (0, 0)], constant_values=-1)
     last_seen = places.reshape(*batch, -1, run, heads).max(-2)[..., None]
-    sample = jnp.take_along_axis(key, last_seen, -3, mode="clip").astype(np.float32)
+    return weighted_sum(jnp.take_along_axis(key, last_seen, -3, mode="clip"), last_seen >= 0)
+
+
+def weighted_sum(keys: jax.Array, is_seen: jax.Array) -> jax.Array:
+    """Sums keys (..., S, K, H) to (..., K, H + 1). The last feature sums their weights.
+
+    Each is weighted by the inverse of its size, so that a huge one cannot spoil the queries that do
+    not see it. Zeros and keys that are not finite count as padding.
+    """
+    sample = keys.astype(np.float32)
     size = jnp.abs(sample).max(-1, keepdims=True)
-    counts = (last_seen >= 0) & (size > 2.0**-64) & (size < 2.0**64)
+    counts = is_seen & (size > 2.0**-64) & (size < 2.0**64)
     terms = jnp.concatenate([sample, jnp.ones_like(size)], -1)
     return jnp.where(counts, terms / size, 0).sum(-3)
 
 
 def typical(sample: jax.Array) -> jax.Array:
-    """The mean key (..., K, H) of a sample from `of`, or zeros if it is empty."""
+    """The mean key (..., K, H) of a `weighted_sum`, or zeros if it is empty."""
     return sample[..., :-1] / jnp.where(sample[..., -1:] == 0, 1, sample[..., -1:])
 
 
