@@ -23,7 +23,15 @@ from jaxplay._tools.explain import timing
 from jaxplay.backends import cuda
 from tests.sharding.meshes import mesh_of, placed
 from tests.support.cudnn import with_cudnn
-from tests.support.helpers import assert_close, kernel_calls, normal, patched, shaped, training
+from tests.support.helpers import (
+    assert_close,
+    kernel_calls,
+    normal,
+    patched,
+    shaped,
+    training,
+    with_multiprocessors,
+)
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "tuning_v1.json"
 X, W, Q = normal([(2, 9, 9, 64), (3, 3, 64, 64), (2, 200, 2, 32)], jnp.bfloat16)
@@ -124,13 +132,15 @@ def test_a_wrong_gradient_does_not_win(path):
 @pytest.mark.parametrize("winner", ["efficient", "math"])
 def test_attention_is_tuned_apart_for_training(path, winner):
     step = training(attend)
-    before = jax.jit(step)(Q)
-    with winning(**{winner: 50}):
-        (row,) = jaxplay.tune(step, Q, path=path).rows
-    assert (row.op, row.before) == ("attention_grad", "flash")
-    assert choices(step, Q) == [(winner, "measured")] * 2
-    assert choices(attend, Q) == [("flash", "estimated")]
-    assert_close(jax.jit(step)(Q), before, 1e-2)
+    # On the emulator's three, XLA's forward would be too slow to be worth measuring.
+    with with_multiprocessors(16):
+        before = jax.jit(step)(Q)
+        with winning(**{winner: 50}):
+            (row,) = jaxplay.tune(step, Q, path=path).rows
+        assert (row.op, row.before) == ("attention_grad", "flash")
+        assert choices(step, Q) == [(winner, "measured")] * 2
+        assert choices(attend, Q) == [("flash", "estimated")]
+        assert_close(jax.jit(step)(Q), before, 1e-2)
 
 
 @pytest.mark.emulator
