@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -37,17 +37,24 @@ def require_close(name: str, got: Arrays, wanted: Arrays) -> None:
         raise RuntimeError(f"{name} has a relative error of {error}")
 
 
+def at_once(prepare: Callable[[Work], Prepared], work: Sequence[Work]) -> list[Prepared]:
+    with concurrent.futures.ThreadPoolExecutor(len(work)) as pool:
+        return list(pool.map(prepare, work))
+
+
 def in_batches(
-    prepare: Callable[[Work], Prepared], work: Iterable[Work], jobs: int
+    prepare: Callable[[Work], Prepared],
+    work: Iterable[Work],
+    jobs: int,
+    finish: Callable[[Sequence[Prepared]], None] = lambda _: None,
 ) -> Iterator[Prepared]:
     """Prepares `jobs` items at once, since compiling takes most of a run.
 
-    Nothing compiles while the caller times an item.
+    `finish` then gets the whole batch. Nothing compiles while the caller times an item.
     """
     rest = iter(work)
     while batch := list(islice(rest, jobs)):
-        with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-            prepared = list(pool.map(prepare, batch))
+        finish(prepared := at_once(prepare, batch))
         while prepared:
             yield prepared.pop(0)
 

@@ -1,17 +1,16 @@
-"""Runs a contender on its own measurements, which no other contender sees."""
+"""Lets some contenders compile on measurements that no other contender sees."""
 
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-
 import jaxplay
-from benchmarks.harness.contenders import Arrays, Contender, from_jax, one_call
 from jaxplay._dispatch.tuning import files
 from jaxplay._dispatch.tuning.table import EMPTY
+
+TUNED = "jaxplay-tuned"
 
 
 def forget() -> None:
@@ -19,10 +18,9 @@ def forget() -> None:
     files.loaded.set_global(EMPTY)
 
 
-def tuned(function: Callable[..., jax.Array], inputs: Sequence[Arrays], train: bool) -> Contender:
-    """What `from_jax` gives after `jaxplay.tune`. No other thread may compile meanwhile."""
+@contextlib.contextmanager
+def own_measurements() -> Iterator[Callable[..., jaxplay.Tuning]]:
+    """Gives a `jaxplay.tune` whose results hold in every thread, until the block ends."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.callback(forget)
-        step = functools.partial(one_call, function, train=train)
-        jaxplay.tune(step, inputs[0], path=Path(folder, "tuning.json"))
-        return from_jax(function, inputs, train)
+        yield functools.partial(jaxplay.tune, path=Path(folder, "tuning.json"))

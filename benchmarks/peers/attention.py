@@ -11,7 +11,6 @@ import numpy as np
 import jaxplay
 from benchmarks.harness.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
 from benchmarks.harness.timing import TOLERANCE
-from benchmarks.harness.tuning import tuned
 from benchmarks.workloads.cases import PROGRAMMABLE, Attention
 
 Function = Callable[..., Any]
@@ -231,7 +230,7 @@ def contender(name: str, case: Attention, inputs: Sequence[Arrays], train: bool)
         raise UnsupportedError("it takes no score or mask function")
     function = IMPLEMENTATIONS[name](case)
     if not name.startswith("torch"):
-        return (tuned if name == "jaxplay-tuned" else from_jax)(function, inputs, train)
+        return from_jax(function, inputs, train)
     heads_first = [(0, 2, 1, 3)]
     others = [tuple(range(len(shape))) for shape in case.shapes[3:]]
     return from_torch(function, inputs, train, heads_first * 3 + others + heads_first)

@@ -12,7 +12,6 @@ import numpy as np
 import jaxplay
 from benchmarks.harness.contenders import Arrays, Contender, UnsupportedError, from_jax, from_torch
 from benchmarks.harness.timing import TOLERANCE
-from benchmarks.harness.tuning import tuned
 from benchmarks.workloads.cases import FUSED, Conv
 from jaxplay.backends import cuda
 
@@ -137,7 +136,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Conv], Function]] = {
 def contender(name: str, case: Conv, inputs: Sequence[Arrays], train: bool) -> Contender:
     function = IMPLEMENTATIONS[name](case)
     if not name.startswith("torch"):
-        return (tuned if name == "jaxplay-tuned" else from_jax)(function, inputs, train)
+        return from_jax(function, inputs, train)
 
     def arrange(tensor: Any) -> Any:
         if name == "torch-nchw":

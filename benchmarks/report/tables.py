@@ -4,12 +4,15 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.harness.results import Row
+from benchmarks.harness.tuning import TUNED
 from benchmarks.report.groups import GROUPS, MODES, as_factor, is_flattered, ranked, under
 
 Rows = Sequence[Row]
 Table = Iterator[list[str]]  # The header, then the lines.
 
 _WORST_SHOWN = 3
+_SHORTEST_TO_TUNE = 25  # Microseconds.
+_STOCK_JAX = {"jax-xla", "jax-cudnn", "lax.conv"}
 # Other ways to run a case on jaxplay, and what each is measured against.
 _ROUTES = {
     **{f"jaxplay-{name}": "jaxplay" for name in ("mask", "mask-mod", "accelerate", "auto")},
@@ -96,6 +99,23 @@ def worst(rows: Rows, path: str) -> Table:
     for row in ranked(rows)[:_WORST_SHOWN]:
         time = f"{row.microseconds['jaxplay']:.0f}"
         yield [_name(row, path), MODES[row.mode], time, _with_peer(row)]
+
+
+def tuning(rows: Rows, path: str) -> Table:
+    """The geometric mean and the worst speed-up over stock JAX's best route, by operation."""
+    yield ["Operation", "Pass", "Calls", "Untuned", "Worst", "Tuned", "Worst"]
+    groups: dict[tuple[str, str], list[dict[str, float]]] = {}
+    for row in rows:
+        if row.microseconds.get(TUNED, 0) >= _SHORTEST_TO_TUNE and set(row.peers) & _STOCK_JAX:
+            operation = _name(row, path).partition("/")[0]
+            groups.setdefault((operation, MODES[row.mode]), []).append(row.microseconds)
+
+    def cells(runs: Sequence[dict[str, float]], own: str) -> Iterator[str]:
+        ratios = [min(t[name] for name in _STOCK_JAX & set(t)) / t[own] for t in runs]
+        return map(as_factor, (statistics.geometric_mean(ratios), min(ratios)))
+
+    for labels, runs in groups.items():
+        yield [*labels, str(len(runs)), *cells(runs, "jaxplay"), *cells(runs, TUNED)]
 
 
 def times(rows: Rows, path: str, unit: str = "us") -> Table:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Mapping
 
 from benchmarks.harness.results import Row
+from benchmarks.harness.tuning import TUNED
 from benchmarks.suites import Options, calls
 from benchmarks.workloads.cases import Attention, Case, Conv
 
@@ -94,7 +95,7 @@ def cases(options: Options) -> dict[str, Case]:
 def run(cases: Mapping[str, Case], options: Options) -> Iterator[Row]:
     for operation, own in AUTOMATIC.items():
         some = {path: case for path, case in cases.items() if case.operation == operation}
-        peers = (*PEERS[operation], "jaxplay-tuned") if options.peers is None else options.peers
+        peers = (*PEERS[operation], TUNED) if options.peers is None else options.peers
         for row in calls.run(some, dataclasses.replace(options, peers=peers, closest=False), own):
             for figures in (row.microseconds, row.scratch_megabytes, row.wrong, row.skipped):
                 figures.update({"jaxplay": figures.pop(own)} if own in figures else {})

@@ -68,10 +68,10 @@ class Training:
         moments = jax.eval_shape(optimiser.init, params) if model.trains else ()
         self.params, self.data = params, model.data()
         self.state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)
-        self._jitted = jax.jit(step, donate_argnums=(0, 1))
+        self.jitted = jax.jit(step, donate_argnums=(0, 1))
 
     def compile(self) -> Self:
-        self.compiled = self._jitted.lower(self.params, self.state, self.data).compile()
+        self.compiled = self.jitted.lower(self.params, self.state, self.data).compile()
         return self
 
     def step(self) -> jax.Array:

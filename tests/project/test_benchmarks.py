@@ -28,6 +28,7 @@ from benchmarks.suites import (
     serving,
     steps,
     tracing,
+    tuning,
 )
 from benchmarks.workloads import models
 from benchmarks.workloads.cases import CASES, Attention, Conv
@@ -113,6 +114,7 @@ def slow(*values):
         slow(attention_kinds, "small", attention_kinds.top_keys(3, 2, 20, 5, 16, 8), ["gather"]),
         slow(tracing, "1 layer", 1, ["jit", "accelerate", "autocast"]),
         slow(steps, "edited/small", models.Model(models.conformer, (2, 16, 64)), ["stock"]),
+        slow(tuning, "small", models.Model(models.conformer, (2, 16, 64)), ["second run"]),
         slow(derivatives, "small", ((2, 24, 2, 16), True), ["jvp", "vjp_of_vjp"]),
         slow(offsets, "small", ATTENTION, ["unguarded", "none", "offset"]),
         *(
@@ -132,11 +134,19 @@ def test_each_suite_checks_and_times_its_cases(suite, path, case, timed):
 
 @pytest.mark.slow
 @pytest.mark.kernel
-def test_a_tuned_contender_leaves_the_others_untuned(capsys):
+def test_a_tuned_contender_leaves_the_others_untuned():
     case = dataclasses.replace(CONV, dtype="bfloat16")
-    rows = list(drawn.run({"small": case}, dataclasses.replace(ONCE, peers=("jaxplay-tuned",))))
+    options, tables_seen = dataclasses.replace(ONCE, peers=("jaxplay-tuned",)), {}
+    compile = conv.contender
+
+    def contender(name, *arguments):
+        tables_seen.setdefault(name, set()).add(len(files.current().entries))
+        return compile(name, *arguments)
+
+    with mock.patch.object(conv, "contender", contender):
+        rows = list(drawn.run({"small": case}, options))
     assert all({"jaxplay", "jaxplay-tuned"} == set(row.microseconds) for row in rows), rows
-    assert "jaxplay.tune: timing" in capsys.readouterr().err
+    assert tables_seen == {"jaxplay-auto": {0}, "jaxplay-tuned": {3}}
     assert not files.current().entries
 
 
@@ -216,3 +226,13 @@ def test_the_worst_come_first_and_a_slowed_peer_gives_only_a_bound():
         ("behind", "0.50x jax-xla"),
         ("ahead", "at most 8.00x jax-xla"),
     ]
+
+
+def test_tuning_is_judged_against_stock_jax_on_calls_that_are_long_enough():
+    def row(name, untuned, tuned):
+        times = {"jaxplay": untuned, "jaxplay-tuned": tuned, "lax.conv": 100, "torch-nhwc": 1}
+        return stem(case=f"drawn/conv/{name}", microseconds=times)
+
+    rows = [row("mended", 200, 100), row("ahead", 25, 25), row("too short", 20, 20)]
+    _, line = tables.tuning([*rows, stem(case="drawn/conv/not tuned")], "drawn")
+    assert line == ["conv", "Forward", "2", "1.41x", "0.50x", "2.00x", "1.00x"]
